@@ -1,0 +1,5 @@
+import sys
+
+from threadfix.cli import main
+
+sys.exit(main())

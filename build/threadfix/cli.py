@@ -1,0 +1,47 @@
+"""The command line."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+
+from threadfix import __version__
+from threadfix.commands import build, check, checkout, export
+from threadfix.errors import exit_status
+
+COMMANDS = {
+    "build": build,
+    "checkout": checkout,
+    "export": export,
+    "check": check,
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="threadfix",
+        description="Make PyTorch's compiler thread-safe.",
+        epilog="Start with: build --cuda 12.8",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="show every program that is run"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if "passed_through" in args:
+        args.passed_through = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if args.verbose:
+        logging.basicConfig(level=logging.DEBUG, format="%(message)s")
+    return exit_status(lambda: COMMANDS[args.command].run(args))

@@ -1,0 +1,76 @@
+"""Make a patched torch wheel."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from threadfix.commands.options import add_wheel_choice
+from threadfix.download import official_wheel
+from threadfix.errors import ThreadfixError
+from threadfix.manifest import Manifest, normalize_release
+from threadfix.progress import say
+from threadfix.repack import patch_official_wheel
+from threadfix.request import parse_python, resolve
+from threadfix.series import Series
+from threadfix.variant import Variant
+from threadfix.wheel import TorchWheel
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_wheel_choice(parser)
+    parser.add_argument("--python", metavar="VERSION", help="3.12 or 3.13t (default: this one)")
+    parser.add_argument(
+        "--wheel", type=Path, metavar="FILE", help="patch this official wheel, offline"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("dist"), metavar="DIR", help="default: ./dist"
+    )
+    parser.add_argument(
+        "--keep-version",
+        action="store_true",
+        help="mark the wheel with a build tag, for pins such as torch==2.11.0+cu128",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out.exists() and not args.out.is_dir():
+        raise ThreadfixError(f"{args.out} is not a folder.", "Choose another --out.")
+    path = _from_official_wheel(args)
+    if path is not None:
+        say(f"Install it with:\n  pip install {shlex.quote(str(path))}")
+        if args.keep_version:
+            say("Uninstall torch first: pip keeps an installed torch that has the same version.")
+        print(path)
+    return 0
+
+
+def _from_official_wheel(args: argparse.Namespace) -> Path:
+    manifest = Manifest.load()
+    if args.wheel:
+        wheel = TorchWheel.open(args.wheel)
+        _require_match(wheel, args)
+        series = Series.load(manifest, manifest.release(wheel.release))
+    else:
+        request = resolve(
+            manifest, torch=args.torch, cuda=args.cuda, python=args.python, index_url=args.index_url
+        )
+        series = Series.load(manifest, manifest.release(request.version))
+        wheel = official_wheel(request)
+    say(
+        f"Applying {len(series.patches)} patches to {len(series.paths)} Python files. "
+        "The official native binaries stay byte for byte."
+    )
+    return patch_official_wheel(wheel, series, args.out, keep_version=args.keep_version)
+
+
+def _require_match(wheel: TorchWheel, args: argparse.Namespace) -> None:
+    for option, wanted, found in (
+        ("--torch", args.torch and normalize_release(args.torch), wheel.release),
+        ("--cuda", args.cuda and Variant.parse(args.cuda).option, wheel.variant.option),
+        ("--python", args.python and parse_python(args.python), wheel.python),
+    ):
+        if wanted and wanted != found:
+            raise ThreadfixError(
+                f"{wheel.path.name} is for {option} {found}, not {wanted}.",
+                f"Leave out {option}, or give another wheel.",
+            )

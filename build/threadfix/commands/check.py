@@ -1,0 +1,48 @@
+"""Verify that every series applies exactly to its release."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from threadfix.commands.options import add_source_wheels
+from threadfix.download import wheel_for_sources
+from threadfix.errors import ThreadfixError
+from threadfix.fork.export import unused_patches
+from threadfix.manifest import Manifest, Release
+from threadfix.series import Series
+from threadfix.wheel import TorchWheel
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--torch",
+        action="append",
+        default=[],
+        metavar="RELEASE",
+        help="check only this release (may be repeated; default: those of --wheel, or else all)",
+    )
+    add_source_wheels(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    manifest = Manifest.load()
+    versions = args.torch or [TorchWheel.open(path).release for path in args.wheel]
+    problems = [f"no series uses {path}." for path in unused_patches(manifest)]
+    for release in [manifest.release(version) for version in versions or manifest.releases]:
+        try:
+            _check(manifest, release, args.wheel)
+            print(f"{release.version}: ok, {len(release.series)} patches", flush=True)
+        except ThreadfixError as error:
+            print(f"{release.version}: FAILED", flush=True)
+            problems.append(f"torch {release.version}: {error}")
+    if problems:
+        raise ThreadfixError("\n".join(problems))
+    return 0
+
+
+def _check(manifest: Manifest, release: Release, wheels: Sequence[Path]) -> None:
+    series = Series.load(manifest, release)
+    if unknown := [fix for fix in release.fixes if fix not in manifest.fixes]:
+        raise ThreadfixError(f'the manifest\'s "fixes" does not describe {", ".join(unknown)}.')
+    wheel = wheel_for_sources(manifest, release.version, wheels)
+    series.apply_verified(wheel.read(series.paths), wheel.path.name)

@@ -1,0 +1,43 @@
+"""Edit the files of a dist-info folder, leaving every other byte of them as it was."""
+
+import base64
+import csv
+import hashlib
+import io
+import re
+from collections.abc import Callable
+
+from threadfix.files import Files
+
+
+def set_header(content: bytes, name: str, value: str) -> bytes:
+    """Set a field of METADATA or WHEEL."""
+    end = re.search(rb"\n\r?\n|\n?\Z", content)
+    assert end is not None
+    head, rest = content[: end.start()], content[end.start() :]
+    line = f"{name}: {value}".encode()
+    head, found = re.subn(rf"(?mi)^{name}:[^\r\n]*".encode(), lambda _: line, head, count=1)
+    return (head if found else head + b"\n" + line) + rest
+
+
+def edit_record(record: bytes, written: Files, rename: Callable[[str], str | None]) -> bytes:
+    """Return a RECORD that lists `written` with their hashes.
+
+    `rename` gives the new path of each existing row, or None to drop the row.
+    """
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\r\n" if b"\r\n" in record else "\n")
+    pending = dict(written)
+    for row in filter(None, csv.reader(io.StringIO(record.decode(), newline=""))):
+        path = rename(row[0])
+        if path in pending:
+            writer.writerow(_row(path, pending.pop(path)))
+        elif path is not None:
+            writer.writerow([path, *row[1:]])
+    writer.writerows(_row(path, content) for path, content in sorted(pending.items()))
+    return output.getvalue().encode()
+
+
+def _row(path: str, content: bytes) -> tuple[str, str, int]:
+    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=")
+    return path, f"sha256={digest.decode()}", len(content)

@@ -1,0 +1,152 @@
+"""Get an official wheel from the cache, or through pip.
+
+The cache holds wheels-v1/KEY/NAME.whl and, written last, NAME.whl.sha256.
+"""
+
+import platform
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from threadfix.cache import cache_dir
+from threadfix.errors import ThreadfixError
+from threadfix.files import sha256, write_file
+from threadfix.locking import exclusive
+from threadfix.manifest import Manifest
+from threadfix.pip_client import PIP, UNCONSTRAINED
+from threadfix.process import stream, tail
+from threadfix.progress import Meter, say
+from threadfix.request import Request, running_python
+from threadfix.wheel import TorchWheel
+
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
+
+_UNREACHABLE = "Check the network and pip's index, proxy and certificates, or use --wheel FILE."
+# What pip says, what that means, and what to do about it.
+_DIAGNOSES = (
+    ("DO NOT MATCH THE HASHES", "does not match the index's hash", "Try again, or another index."),
+    ("No space left", "does not fit on the disk", "Free some, or set THREADFIX_CACHE_DIR."),
+    (r"Wheel .* is invalid", "is damaged on the index", "Try another index."),
+    (r"Retrying \(|Could not fetch URL|onnection", "could not be fetched", _UNREACHABLE),
+)
+
+
+def cache_folder(request: Request) -> Path:
+    variant = request.variant.label if request.variant else "pypi"
+    key = [request.version, variant, request.python, platform.machine()]
+    if request.index_url:  # One index's wheel must never stand in for another's.
+        key.append(sha256(request.index_url.encode())[:12])
+    return cache_dir("wheels-v1", "-".join(key))
+
+
+def official_wheel(request: Request) -> TorchWheel:
+    folder = cache_folder(request)
+    with exclusive(folder):
+        return _cached(folder) or _download(request, folder)
+
+
+def wheel_for_sources(manifest: Manifest, version: str, given: Sequence[Path]) -> TorchWheel:
+    """Any wheel of a release, when only its Python files matter: they are the same in all."""
+    for wheel in map(TorchWheel.open, given):
+        if wheel.release == version:
+            return wheel
+    release = manifest.releases.get(version)
+    python = running_python()
+    if release and python not in release.pythons:
+        python = release.pythons[0]
+    return official_wheel(Request(version, release.pypi_variant if release else None, python))
+
+
+def _cached(folder: Path) -> TorchWheel | None:
+    for receipt in folder.glob("*.whl.sha256"):
+        try:
+            wheel = TorchWheel.open(receipt.with_suffix(""))
+            if wheel.sha256.encode() == receipt.read_bytes().strip():
+                say(f"Using {wheel.path.name} from the cache")
+                return wheel
+        except ThreadfixError:
+            pass
+        say(f"The cached {receipt.stem} has changed since it was downloaded")
+        receipt.unlink()
+    return None
+
+
+def _sources(request: Request) -> list[tuple[str, str | None]]:
+    """The versions to ask for, in turn, each with its index. None is pip's configured one."""
+    plain = (request.version, request.index_url)
+    if request.variant is None:
+        return [plain]
+    labelled = f"{request.version}+{request.variant.label}"
+    # PyPI's wheels for other processors need not have the CUDA version of the x86_64 one.
+    if request.on_pypi and platform.machine() == "x86_64":
+        return [plain, (labelled, request.index_url)]
+    if request.index_url:
+        return [(labelled, request.index_url)]
+    return [(labelled, None), (labelled, f"{PYTORCH_INDEX}/{request.variant.label}")]
+
+
+def _download(request: Request, folder: Path) -> TorchWheel:
+    say(f"Downloading {request}")
+    staging = folder / "partial"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        path = _fetch(request, staging)
+        wheel = TorchWheel.open(path)
+        if request.variant not in (None, wheel.variant):
+            raise ThreadfixError(
+                f"the index's {path.name} is built for {wheel.variant}, not {request.variant}.",
+                "Name an index that has that build with --index-url.",
+            )
+        wheel = TorchWheel.open(path.replace(folder / path.name))
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    write_file(folder / f"{path.name}.sha256", f"{wheel.sha256}\n".encode())
+    return wheel
+
+
+def _fetch(request: Request, staging: Path) -> Path:
+    failure = None
+    for version, index_url in _sources(request):
+        status, output = _pip_download(version, request.python, index_url, staging)
+        if status == 0:
+            return next(staging.glob("*.whl"))
+        meaning, hint = next(
+            (diagnosis[1:] for diagnosis in _DIAGNOSES if re.search(diagnosis[0], output)),
+            ("is not on the index", "Name an index that has it with --index-url, or use --wheel."),
+        )
+        failure = ThreadfixError(f"{request} {meaning}. pip said:\n{tail(output, 5)}", hint)
+        if "No matching distribution" not in output or hint is _UNREACHABLE:
+            break
+    assert failure is not None
+    raise failure
+
+
+def _pip_download(version: str, python: str, index: str | None, folder: Path) -> tuple[int, str]:
+    meter, lines = Meter("downloaded"), []
+
+    def on_line(line: str) -> None:
+        if match := re.fullmatch(r"Progress (\d+) of (\d+)", line):
+            done, total = map(int, match.groups())
+            if total > 10**6:  # Not the metadata that pip fetches first.
+                meter.update(done, total, f"of {total // 10**6} MB")
+        elif "Location 'file:" not in line:
+            lines.append(line[:300])
+
+    command = [
+        *PIP,
+        "download",
+        # === because == would also take any local label, and so any other variant.
+        f"torch==={version}",
+        "--no-deps",
+        "--no-cache-dir",
+        "--only-binary=:all:",
+        "--progress-bar=raw",
+        f"--python-version={python.removesuffix('t')}",
+        f"--abi=cp{python.replace('.', '')}",
+        f"--dest={folder}",
+    ]
+    # The URL may hold a password, which a command line would show to other users.
+    env = {**UNCONSTRAINED, "TMPDIR": str(folder), **({"PIP_INDEX_URL": index} if index else {})}
+    return stream(command, on_line, env=env), "\n".join(lines)

@@ -1,0 +1,90 @@
+"""Read, hash and replace files, so that no reader ever sees half of one."""
+
+import glob
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+# Contents by relative POSIX path. A file that does not exist has no entry.
+Files = Mapping[str, bytes]
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def sha256_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def is_inside(path: str) -> bool:
+    """Whether a stored path stays below the folder that it is relative to."""
+    return not {"", ".", ".."}.intersection(path.split("/"))
+
+
+def remove_partials(path: Path) -> None:
+    """Delete what killed attempts to replace `path` left beside it."""
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        stale.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a new file's path, and rename that over `path` if the block succeeds.
+
+    This never writes through `path`, which may be a hard link into uv's or conda's cache.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove_partials(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # A failed write names no file.
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, partial)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder that becomes `path`, which is absent or empty, if the block succeeds."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if path.exists():  # It may be a shell's working directory, so it has to stay.
+            for child in partial.iterdir():
+                child.rename(path / child.name)
+        else:
+            partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_files(root: Path, paths: Iterable[str]) -> dict[str, bytes]:
+    return {path: (root / path).read_bytes() for path in paths if (root / path).is_file()}
+
+
+def write_files(root: Path, files: Files) -> None:
+    """Fill a scratch folder. Use `write_file` for anything that someone else may read."""
+    for path, content in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(content)

@@ -1,0 +1,81 @@
+"""Run git in a folder, with or without the user's configuration."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from threadfix.process import run
+
+# Set by git for its hooks and aliases, these would point us at the caller's repository.
+_LOCATION = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX")
+
+_NO_CONFIGURATION = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_CONFIG_COUNT": None,
+    "GIT_CONFIG_PARAMETERS": None,
+    "GIT_ATTR_NOSYSTEM": "1",
+    "GIT_DIFF_OPTS": None,
+    "XDG_CONFIG_HOME": os.devnull,
+    "GIT_AUTHOR_NAME": "PyTorch",
+    "GIT_AUTHOR_EMAIL": "pytorch@example.invalid",
+    "GIT_COMMITTER_NAME": "PyTorch",
+    "GIT_COMMITTER_EMAIL": "pytorch@example.invalid",
+    "LC_ALL": "C",
+}
+
+
+@dataclass(frozen=True)
+class Git:
+    """Git for `folder` alone: a repository that merely encloses it is never found.
+
+    Settings such as core.autocrlf and apply.whitespace change the bytes that git reads and
+    writes, so they count only `as_user`, which is for the network and the user's own commits.
+    """
+
+    folder: Path
+    as_user: bool = False
+
+    def run(
+        self, *arguments: str | Path, stdin: bytes = b"", check: bool = True, hint: str = ""
+    ) -> "subprocess.CompletedProcess[bytes]":
+        env: dict[str, str | None] = dict.fromkeys(_LOCATION)
+        env["GIT_CEILING_DIRECTORIES"] = str(self.folder.resolve().parent)
+        if not self.as_user:
+            env.update(_NO_CONFIGURATION)
+        command = ["git", *arguments]
+        return run(command, cwd=self.folder, env=env, stdin=stdin, check=check, hint=hint)
+
+    def text(self, *arguments: str | Path, hint: str = "") -> str:
+        return self.run(*arguments, hint=hint).stdout.decode(errors="replace").strip()
+
+    def succeeds(self, *arguments: str | Path) -> bool:
+        return self.run(*arguments, check=False).returncode == 0
+
+    def commit_all(self, message: str) -> None:
+        self.run("add", "--all", "--force")
+        self.run("commit", "--quiet", "--allow-empty", "--file=-", stdin=message.encode())
+
+    def read(self, revision: str, paths: list[str]) -> dict[str, bytes]:
+        """The content at `revision` of those of `paths` that exist there."""
+        query = "".join(f"{revision}:{path}\n" for path in paths)
+        answer = self.run("cat-file", "--batch", stdin=query.encode()).stdout
+        files, position = {}, 0
+        for path in paths:
+            start = answer.index(b"\n", position) + 1
+            header, position = answer[position:start].split(), start
+            if header[-1] != b"missing":
+                files[path] = answer[start : start + int(header[-1])]
+                position += len(files[path]) + 1
+        return files
+
+    def unfinished_work(self) -> str | None:
+        """Why this repository is not at rest, if it is not."""
+        git_dir = Path(self.text("rev-parse", "--absolute-git-dir"))
+        markers = ("rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD")
+        if any((git_dir / marker).exists() for marker in markers):
+            return "is in the middle of a rebase, merge or git am"
+        if self.text("status", "--porcelain", "--untracked-files=no"):
+            return "has uncommitted changes"
+        return None

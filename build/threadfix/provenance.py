@@ -1,0 +1,102 @@
+"""The record, kept in torch's dist-info, of what was patched and how to undo it.
+
+    threadfix/provenance.json     the record
+    threadfix/patches/FIX/NAME    the text of each patch
+    threadfix/stock/PATH.orig     each changed file as it was
+
+Wheels and environments outlive the tool that made them. Add keys freely; raise FORMAT for any
+other change, and go on reading the older formats.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from threadfix import __version__
+from threadfix.errors import ThreadfixError
+from threadfix.files import Files, is_inside, sha256
+from threadfix.manifest import FileHashes, parse_hashes
+from threadfix.series import Change, Series
+from threadfix.variant import Variant
+
+FORMAT = 1
+FOLDER = "threadfix"
+RECORD_FILE = f"{FOLDER}/provenance.json"
+
+Method = Literal["wheel", "source", "in-place"]
+
+
+def stock_copy(path: str) -> str:
+    """Where the original of a file is kept. The suffix stops installers from compiling it."""
+    return f"{FOLDER}/stock/{path}.orig"
+
+
+def patch_hashes(series: Series) -> dict[str, str]:
+    return {patch.name: sha256(patch.text) for patch in series.patches}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    tool_version: str
+    method: Method
+    release: str
+    variant: str
+    revision: int
+    stock_dist_info: str  # The folder's name before any label was added.
+    patches: Mapping[str, str]  # The sha256 of each, in order.
+    files: Mapping[str, FileHashes]
+    base: Mapping[str, str] = field(default_factory=dict)  # The wheel or source that was patched.
+
+    @classmethod
+    def describe(
+        cls,
+        series: Series,
+        change: Change,
+        method: Method,
+        variant: Variant,
+        stock_dist_info: str,
+        base: Mapping[str, str],
+    ) -> "Provenance":
+        return cls(
+            tool_version=__version__,
+            method=method,
+            release=series.release.version,
+            variant=variant.label,
+            revision=series.revision,
+            stock_dist_info=stock_dist_info,
+            patches=patch_hashes(series),
+            files=change.hashes,
+            base=base,
+        )
+
+    @classmethod
+    def parse(cls, content: bytes, origin: object) -> "Provenance":
+        try:
+            data = json.loads(content)
+            if data["format"] > FORMAT:
+                raise ThreadfixError(
+                    f"{origin} was written by a newer tool, version {data['tool_version']}.",
+                    "Update the tool.",
+                )
+            if "/" in data["stock_dist_info"] or not is_inside(data["stock_dist_info"]):
+                raise ValueError("stock_dist_info is not the name of a folder")
+            values = {name: data[name] for name in cls.__dataclass_fields__}
+            return cls(**{**values, "files": parse_hashes(data["files"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ThreadfixError(f"{origin} is damaged: {error!r}.", "Reinstall torch.") from error
+
+    @property
+    def fixes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name.partition("/")[0] for name in self.patches))
+
+    def to_json(self) -> bytes:
+        return (json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n").encode()
+
+
+def supporting_files(series: Series, originals: Files) -> dict[str, bytes]:
+    """What goes into dist-info beside the record."""
+    return {
+        **{f"{FOLDER}/patches/{patch.name}": patch.text for patch in series.patches},
+        **{stock_copy(path): content for path, content in originals.items()},
+    }

@@ -1,0 +1,121 @@
+"""Write the patched wheel: its name, its label, its RECORD and its provenance."""
+
+import shutil
+import stat
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import zipremove
+
+from threadfix.dist_info import edit_record, set_header
+from threadfix.errors import ThreadfixError
+from threadfix.files import Files, replacing
+from threadfix.locking import exclusive
+from threadfix.provenance import RECORD_FILE, Method, Provenance, supporting_files
+from threadfix.series import Change, Series, is_python_file
+from threadfix.wheel import TorchWheel
+
+LABEL = "threadfix"
+
+
+def patch_official_wheel(
+    wheel: TorchWheel, series: Series, out: Path, *, keep_version: bool = False
+) -> Path:
+    change = series.apply_verified(wheel.read(series.paths), wheel.path.name)
+    base = {"wheel": wheel.path.name, "sha256": wheel.sha256}
+    return _write(wheel, series, change, "wheel", base, out, keep_version)
+
+
+def label_compiled_wheel(
+    wheel: TorchWheel,
+    series: Series,
+    change: Change,
+    out: Path,
+    *,
+    base: Mapping[str, str],
+    keep_version: bool = False,
+) -> Path:
+    """Finish a wheel that was compiled from a tree in which `series` made `change`.
+
+    `base` says in the provenance what was compiled, and how.
+    """
+    shipped = Change(
+        {path: content for path, content in change.before.items() if is_python_file(path)},
+        {path: content for path, content in change.after.items() if is_python_file(path)},
+    )
+    found = wheel.read(shipped.hashes)
+    if stale := [path for path in shipped.hashes if found.get(path) != shipped.after.get(path)]:
+        raise ThreadfixError(
+            f"the compiled wheel lacks the patched {', '.join(stale)}.",
+            "Delete the tree's build folder and build again.",
+        )
+    return _write(wheel, series, shipped, "source", base, out, keep_version)
+
+
+def _write(
+    wheel: TorchWheel,
+    series: Series,
+    change: Change,
+    method: Method,
+    base: Mapping[str, str],
+    out: Path,
+    keep_version: bool,
+) -> Path:
+    old_prefix = f"{wheel.dist_info}/"
+    old_names = [name for name in wheel.names if name.startswith(old_prefix)]
+    metadata = {
+        name.removeprefix(old_prefix): content
+        for name, content in wheel.read(old_names).items()
+        if not name.endswith("/")
+    }
+    record = metadata.pop("RECORD")
+    originals = {**change.before, "METADATA": metadata["METADATA"], "WHEEL": metadata["WHEEL"]}
+
+    label = f"{LABEL}{series.revision}"
+    if keep_version:
+        # Of two wheels with one version, installers prefer the higher build tag.
+        version, build = str(wheel.version), f"{wheel.build_number or 0}{label}"
+        metadata["WHEEL"] = set_header(metadata["WHEEL"], "Build", build)
+    else:
+        version = f"{wheel.version.public}+{wheel.version.local or wheel.variant.label}.{label}"
+        build = "" if wheel.build_number is None else wheel.path.name.split("-")[2]
+        metadata["METADATA"] = set_header(metadata["METADATA"], "Version", version)
+
+    provenance = Provenance.describe(series, change, method, wheel.variant, wheel.dist_info, base)
+    metadata |= supporting_files(series, originals)
+    metadata[RECORD_FILE] = provenance.to_json()
+
+    prefix = f"torch-{version}.dist-info/"
+    deleted = change.before.keys() - change.after.keys()
+    members = {**change.after, **{prefix + name: content for name, content in metadata.items()}}
+    members[f"{prefix}RECORD"] = edit_record(
+        record, members, lambda path: None if path in deleted else path.replace(old_prefix, prefix)
+    )
+
+    target = out.absolute() / (
+        "-".join(filter(None, ["torch", version, build, wheel.tag])) + ".whl"
+    )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with exclusive(target.parent), replacing(target) as partial:
+        shutil.copyfile(wheel.path, partial)
+        _replace_members(partial, {*old_names, *change.hashes}, members, f"{old_prefix}RECORD")
+    return target
+
+
+def _replace_members(path: Path, old: Collection[str], new: Files, dated_as: str) -> None:
+    """Swap members of a zip file without decompressing the others."""
+    try:
+        with zipremove.ZipFile(path, "a") as archive:
+            date_time = archive.getinfo(dated_as).date_time
+            modes = {info.filename: info.external_attr for info in archive.infolist()}
+            doomed = [info for info in archive.infolist() if info.filename in old]
+            # uv rejects a zip file that still has the bytes of removed members.
+            archive.repack([archive.remove(info) for info in doomed])
+            for name, content in new.items():
+                # Stored, not deflated: zlib's output varies between its builds, and ours must not.
+                info = zipfile.ZipInfo(name, date_time)
+                info.external_attr = modes.get(name, (stat.S_IFREG | 0o644) << 16)
+                archive.writestr(info, content)
+    except zipfile.BadZipFile as error:
+        raise ThreadfixError(f"the wheel is damaged ({error}).", "Download it again.") from error

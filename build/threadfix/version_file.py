@@ -1,0 +1,38 @@
+"""Read torch/version.py without running it."""
+
+import re
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from threadfix.errors import ThreadfixError
+from threadfix.variant import CPU, Variant
+
+VERSION_FILE = "torch/version.py"
+
+
+@dataclass(frozen=True)
+class VersionFile:
+    release: str
+    variant: Variant
+    commit: str
+
+    @classmethod
+    def parse(cls, content: bytes, origin: object) -> "VersionFile":
+        assignment = r"""^(\w+)(?::[^=\n]+)? *= *['"](.*)['"]\s*$"""
+        values = dict(re.findall(assignment, content.decode(errors="replace"), re.MULTILINE))
+        try:
+            version = Version(values.get("__version__", ""))
+        except InvalidVersion as error:
+            raise ThreadfixError(
+                f"{VERSION_FILE} in {origin} names no version.", "Get a fresh copy of torch."
+            ) from error
+        if "cuda" in values:
+            variant = Variant("cu" + "".join(values["cuda"].split(".")[:2]))
+        elif version.local and version.local.startswith(("rocm", "xpu")):
+            variant = Variant(version.local)
+        else:
+            variant = CPU
+        # A nightly is not the release that it precedes. A distribution's .postN rebuild is.
+        release = version.public if version.is_prerelease else version.base_version
+        return cls(release, variant, values.get("git_version", ""))

@@ -1,0 +1,92 @@
+"""Open a torch wheel, and refuse a file that is not an intact, unpatched one."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+from threadfix.errors import ThreadfixError
+from threadfix.files import sha256_file
+from threadfix.provenance import RECORD_FILE
+from threadfix.variant import Variant
+from threadfix.version_file import VERSION_FILE, VersionFile
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ThreadfixError(
+            f"{path} is truncated or damaged ({error}).", "Download it again."
+        ) from error
+
+
+@dataclass(frozen=True)
+class TorchWheel:
+    path: Path
+    version: Version  # As the file name has it. PyPI's wheels have no local label.
+    build_number: int | None
+    release: str
+    variant: Variant
+    dist_info: str
+    names: tuple[str, ...]
+
+    @classmethod
+    def open(cls, path: Path) -> "TorchWheel":
+        if not path.is_file():
+            raise ThreadfixError(f"{path} is not a file.", "Give the path of a torch wheel.")
+        try:
+            project, version, build, _ = parse_wheel_filename(path.name)
+        except InvalidWheelFilename as error:
+            raise ThreadfixError(
+                f"{path.name} is not the name of a wheel.",
+                "Give a torch wheel, under the name that it was published with.",
+            ) from error
+        with _archive(path) as archive:
+            names = tuple(archive.namelist())
+            dist_info = f"torch-{version}.dist-info"
+            folders = {name.partition("/")[0] for name in names if ".dist-info/" in name}
+            if project != "torch" or VERSION_FILE not in names:
+                raise ThreadfixError(f"{path.name} is not a wheel of torch.", "Give one that is.")
+            if any(f"{folder}/{RECORD_FILE}" in names for folder in folders):
+                raise ThreadfixError(
+                    f"{path.name} is already patched.",
+                    "Install it as it is, or start from the official wheel.",
+                )
+            about = VersionFile.parse(archive.read(VERSION_FILE), path)
+        metadata = {f"{dist_info}/{name}" for name in ("METADATA", "WHEEL", "RECORD")}
+        if not metadata.issubset(names) or Version(about.release).release != version.release:
+            raise ThreadfixError(
+                f"{path.name} does not hold torch {version} with its metadata.",
+                "Download it again, and keep its name.",
+            )
+        number = build[0] if build else None
+        return cls(path, version, number, about.release, about.variant, dist_info, names)
+
+    @property
+    def tag(self) -> str:
+        """The last part of the file name, such as cp312-cp312-manylinux_2_28_x86_64."""
+        return "-".join(self.path.stem.split("-")[-3:])
+
+    @property
+    def python(self) -> str:
+        """The Python that it is for, such as 3.12 or 3.13t."""
+        return "3." + self.tag.split("-")[1].removeprefix("cp3")
+
+    @cached_property
+    def sha256(self) -> str:
+        return sha256_file(self.path)
+
+    def read(self, paths: Iterable[str]) -> dict[str, bytes]:
+        """The content of those of `paths` that the wheel holds."""
+        present = set(self.names)
+        with _archive(self.path) as archive:
+            return {path: archive.read(path) for path in paths if path in present}

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# The front door: finds a Python, and lets build/bootstrap.py set up and run the tool.
+# Try ./setup.sh --help.
+set -euo pipefail
+
+root=$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")
+
+for python in ${THREADFIX_PYTHON:+"$THREADFIX_PYTHON"} python3 python python3.{15..10}; do
+    if "$python" -I -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
+        exec "$python" -I "$root/build/bootstrap.py" "$@"
+    fi
+    [[ -z ${THREADFIX_PYTHON:-} ]] || break
+done
+
+echo "error: ${THREADFIX_PYTHON:-what is on PATH} is not Python 3.10 or later." >&2
+echo "Install one, or name one in THREADFIX_PYTHON." >&2
+exit 1
