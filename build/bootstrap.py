@@ -38,7 +38,7 @@ def fetch_pip(folder: Path) -> Path:
         with urllib.request.urlopen(urllib.parse.urljoin(page, link), timeout=60) as response:
             content = response.read()
         if hashlib.sha256(content).hexdigest() == sha256:
-            wheel = folder / link.rpartition("/")[2]
+            wheel = folder / Path(link).name
             wheel.write_bytes(content)
             return wheel
     raise ThreadfixError(

@@ -1,19 +1,17 @@
 """The command line."""
 
 import argparse
+import importlib
 import logging
 from collections.abc import Sequence
 
 from threadfix import __version__
-from threadfix.commands import build, check, checkout, export
 from threadfix.errors import exit_status
 
-COMMANDS = {
-    "build": build,
-    "checkout": checkout,
-    "export": export,
-    "check": check,
-}
+COMMANDS = (
+    *("build", "install", "status", "revert", "list"),
+    *("test", "bench", "checkout", "export", "check", "upstream"),
+)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -24,11 +22,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for name in COMMANDS:
+        module = importlib.import_module(f"threadfix.commands.{name}")
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
+        command.set_defaults(run=module.run)
         command.add_argument(
             "-v", "--verbose", action="store_true", help="show every program that is run"
         )
@@ -44,4 +44,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if args.verbose:
         logging.basicConfig(level=logging.DEBUG, format="%(message)s")
-    return exit_status(lambda: COMMANDS[args.command].run(args))
+    return exit_status(lambda: args.run(args))

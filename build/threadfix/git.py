@@ -53,9 +53,10 @@ class Git:
     def succeeds(self, *arguments: str | Path) -> bool:
         return self.run(*arguments, check=False).returncode == 0
 
-    def commit_all(self, message: str) -> None:
+    def commit_all(self, message: str, author: str | None = None) -> None:
         self.run("add", "--all", "--force")
-        self.run("commit", "--quiet", "--allow-empty", "--file=-", stdin=message.encode())
+        options = ["--quiet", "--allow-empty", *([f"--author={author}"] if author else [])]
+        self.run("commit", *options, "--file=-", stdin=message.encode())
 
     def read(self, revision: str, paths: list[str]) -> dict[str, bytes]:
         """The content at `revision` of those of `paths` that exist there."""

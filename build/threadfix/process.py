@@ -5,11 +5,12 @@ import os
 import shlex
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from threadfix.errors import ThreadfixError
+from threadfix.process_tree import stop_tree
 
 Command = Sequence[str | Path]
 # Changes to this process's environment. None removes a variable.
@@ -35,7 +36,8 @@ def _started(
         try:
             yield process
         except BaseException:
-            process.kill()
+            if process.returncode is None:  # Otherwise its id may be someone else's by now.
+                stop_tree(process.pid)
             process.wait()
             raise
 
@@ -86,6 +88,22 @@ def stream(
         return process.wait()
 
 
+@contextmanager
+def background(
+    command: Command,
+    *,
+    cwd: Path | None = None,
+    env: Overrides | None = None,
+    log: Path | None = None,
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Start a program that writes to our terminal, or to `log`. It ends with the block."""
+    with (
+        log.open("wb") if log else nullcontext() as file,
+        _started(command, cwd, env, stdin=subprocess.DEVNULL, stdout=file, stderr=file) as process,
+    ):
+        yield process
+
+
 def attach(
     command: Command,
     *,
@@ -94,11 +112,5 @@ def attach(
     log: Path | None = None,
 ) -> int:
     """Run a program that writes to our terminal, or to `log`, and return its status."""
-    if log is None:
-        with _started(command, cwd, env, stdin=subprocess.DEVNULL) as process:
-            return process.wait()
-    with (
-        log.open("wb") as file,
-        _started(command, cwd, env, stdin=subprocess.DEVNULL, stdout=file, stderr=file) as process,
-    ):
+    with background(command, cwd=cwd, env=env, log=log) as process:
         return process.wait()

@@ -50,9 +50,8 @@ def default_release(manifest: Manifest, variant: Variant, python: str | None = N
     usable = [release for release in built if python in release.pythons] or built
     chosen = ([release for release in usable if release.pypi_variant == variant] or usable)[-1]
     if others := [release.version for release in usable if release is not chosen]:
-        say(
-            f"Choosing torch {chosen.version} for {variant}. --torch also takes {', '.join(others)}."
-        )
+        choices = ", ".join(others)
+        say(f"Choosing torch {chosen.version} for {variant}. --torch also takes {choices}.")
     return chosen
 
 

@@ -4,15 +4,14 @@ import argparse
 import shlex
 from pathlib import Path
 
-from threadfix.commands.options import add_wheel_choice
+from threadfix.commands.options import add_wheel_choice, require_match
 from threadfix.download import official_wheel
 from threadfix.errors import ThreadfixError
-from threadfix.manifest import Manifest, normalize_release
+from threadfix.manifest import Manifest
 from threadfix.progress import say
 from threadfix.repack import patch_official_wheel
-from threadfix.request import parse_python, resolve
+from threadfix.request import resolve
 from threadfix.series import Series
-from threadfix.variant import Variant
 from threadfix.wheel import TorchWheel
 
 
@@ -48,7 +47,7 @@ def _from_official_wheel(args: argparse.Namespace) -> Path:
     manifest = Manifest.load()
     if args.wheel:
         wheel = TorchWheel.open(args.wheel)
-        _require_match(wheel, args)
+        require_match(args, wheel.path.name, wheel.release, wheel.variant, wheel.python)
         series = Series.load(manifest, manifest.release(wheel.release))
     else:
         request = resolve(
@@ -61,16 +60,3 @@ def _from_official_wheel(args: argparse.Namespace) -> Path:
         "The official native binaries stay byte for byte."
     )
     return patch_official_wheel(wheel, series, args.out, keep_version=args.keep_version)
-
-
-def _require_match(wheel: TorchWheel, args: argparse.Namespace) -> None:
-    for option, wanted, found in (
-        ("--torch", args.torch and normalize_release(args.torch), wheel.release),
-        ("--cuda", args.cuda and Variant.parse(args.cuda).option, wheel.variant.option),
-        ("--python", args.python and parse_python(args.python), wheel.python),
-    ):
-        if wanted and wanted != found:
-            raise ThreadfixError(
-                f"{wheel.path.name} is for {option} {found}, not {wanted}.",
-                f"Leave out {option}, or give another wheel.",
-            )

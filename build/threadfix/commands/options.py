@@ -3,6 +3,11 @@
 import argparse
 from pathlib import Path
 
+from threadfix.errors import ThreadfixError
+from threadfix.manifest import normalize_release
+from threadfix.request import parse_python
+from threadfix.variant import Variant
+
 
 def add_source_wheels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -23,6 +28,22 @@ def add_wheel_choice(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--index-url", metavar="URL", help="default: pip's configured index, then PyTorch's"
     )
+
+
+def require_match(
+    args: argparse.Namespace, what: str, release: str, variant: Variant, python: str | None = None
+) -> None:
+    """Refuse options that ask for another torch than the one at hand."""
+    for option, wanted, found in (
+        ("--torch", args.torch and normalize_release(args.torch), release),
+        ("--cuda", args.cuda and Variant.parse(args.cuda).option, variant.option),
+        ("--python", python and args.python and parse_python(args.python), python),
+    ):
+        if wanted and wanted != found:
+            raise ThreadfixError(
+                f"{what} is for {option} {found}, not {wanted}.",
+                f"Leave out {option}, or start from another torch.",
+            )
 
 
 def add_environment(parser: argparse.ArgumentParser) -> None:

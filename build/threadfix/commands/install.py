@@ -1,0 +1,64 @@
+"""Patch the torch that an environment has, or install a patched one."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from threadfix.cache import cache_dir
+from threadfix.commands.options import add_environment, add_wheel_choice, require_match
+from threadfix.download import official_wheel
+from threadfix.errors import ThreadfixError
+from threadfix.installed import in_place
+from threadfix.installed.distribution import Distribution
+from threadfix.installed.environment import Environment
+from threadfix.manifest import Manifest
+from threadfix.pip_client import PIP, UNCONSTRAINED
+from threadfix.process import stream
+from threadfix.progress import say
+from threadfix.repack import patch_official_wheel
+from threadfix.request import resolve
+from threadfix.series import Series
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_environment(parser)
+    add_wheel_choice(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    manifest = Manifest.load()
+    environment = Environment.find(args.venv)
+    if environment.torch_site is None and (args.cuda or args.torch):
+        _install_wheel(environment, manifest, args)
+        site = Environment.find(args.venv).require_torch()
+        print(f"Installed a patched {Distribution.find(site)}")
+        return 0
+    torch = Distribution.find(environment.require_torch())
+    require_match(args, "the installed torch", torch.release, torch.variant)
+    if in_place.install(environment, manifest) == "patched":
+        print(f"Already patched: {torch}")
+    else:
+        print(f"Patched {torch}")
+        say("Restart any process that has imported it. `revert` undoes this.")
+    return 0
+
+
+def _install_wheel(environment: Environment, manifest: Manifest, args: argparse.Namespace) -> None:
+    request = resolve(
+        manifest,
+        torch=args.torch,
+        cuda=args.cuda,
+        python=environment.python_version,
+        index_url=args.index_url,
+    )
+    series = Series.load(manifest, manifest.release(request.version))
+    with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as scratch:
+        wheel = patch_official_wheel(official_wheel(request), series, Path(scratch))
+        say(f"Installing {wheel.name} and its dependencies")
+        # By version, not by path, or `pip freeze` would name a file that is gone.
+        wanted = [f"--find-links={scratch}", f"torch==={wheel.name.split('-')[1]}"]
+        command = [*PIP, f"--python={environment.python}", "install", *wanted]
+        if stream(command, say, env=UNCONSTRAINED):
+            raise ThreadfixError(
+                "pip could not install the patched wheel.", "Its own message is above."
+            )

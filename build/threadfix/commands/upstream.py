@@ -1,0 +1,58 @@
+"""Write the series as a pull request to PyTorch, or apply it to a clone. Never pushes."""
+
+import argparse
+from pathlib import Path
+
+from threadfix.commands.options import add_source_wheels
+from threadfix.download import wheel_for_sources
+from threadfix.errors import ThreadfixError
+from threadfix.files import new_folder, write_files
+from threadfix.fork.checkout import require_empty
+from threadfix.manifest import Manifest
+from threadfix.progress import say
+from threadfix.project import checkout_root
+from threadfix.series import Series
+from threadfix.suite.regressions import load_regressions
+from threadfix.upstream import clone
+from threadfix.upstream.commits import make_patches
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="a new folder for patches and texts"
+    )
+    parser.add_argument(
+        "--repo", type=Path, metavar="PATH", help="a clone of PyTorch, which gets a new branch"
+    )
+    parser.add_argument("--torch", metavar="RELEASE", help="for a backport (default: the newest)")
+    add_source_wheels(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.out or args.repo):
+        raise ThreadfixError(
+            "there is nowhere to put the series.", "Give --out DIR or --repo PATH."
+        )
+    root, manifest = checkout_root(), Manifest.load()
+    release = manifest.release(args.torch or list(manifest.releases)[-1])
+    series, classes = Series.load(manifest, release), load_regressions(root, manifest)
+    if args.out:
+        require_empty(args.out)
+    if args.repo:
+        clone.require_ready(args.repo)
+    author = clone.identity(args.repo or Path.cwd())
+    if author is None:
+        say("warning: git has no name for you, so the commits' author is a placeholder.")
+
+    wheel = wheel_for_sources(manifest, release.version, args.wheel)
+    patches = make_patches(series, wheel, root, classes, author)
+    if args.out:
+        texts = [manifest.folder / "upstream" / name for name in ("issue.md", "pull-request.md")]
+        texts.append(Path(clone.__file__).with_name("SUBMITTING.md"))
+        with new_folder(args.out) as folder:
+            write_files(folder, {**patches, **{path.name: path.read_bytes() for path in texts}})
+        print(f"{len(patches)} commits for torch {release.version}: see {args.out}/SUBMITTING.md")
+    if args.repo:
+        clone.apply_to_branch(args.repo, patches)
+        print(f"{len(patches)} commits are on the branch {clone.BRANCH} of {args.repo}")
+    return 0

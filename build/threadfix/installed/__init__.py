@@ -1,0 +1,1 @@
+"""Inspect, patch and restore the torch that an environment already has."""

@@ -1,0 +1,208 @@
+"""Patch and restore an installed torch so that a kill at any moment can be recovered from.
+
+Both directions follow one rule: no file of torch changes unless dist-info holds the originals
+and a pending record. Every write is a rename, so each file is then either stock or patched, and
+`_restore` takes any mixture of the two back to stock.
+"""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from threadfix.dist_info import edit_record
+from threadfix.errors import ThreadfixError
+from threadfix.files import Files, read_files, remove_partials, write_file
+from threadfix.installed.distribution import PENDING_FILE, REINSTALL, Distribution
+from threadfix.installed.environment import Environment
+from threadfix.installed.state import State, edited_files, inspect
+from threadfix.locking import exclusive
+from threadfix.manifest import Manifest, hash_of
+from threadfix.process import run
+from threadfix.provenance import FOLDER, RECORD_FILE, Provenance, stock_copy, supporting_files
+from threadfix.series import Change, Series
+
+# These say which file an installer took torch from, which is untrue once it is restored.
+_ORIGIN_FILES = ("direct_url.json", "uv_cache.json")
+
+
+def install(environment: Environment, manifest: Manifest) -> State:
+    """Bring torch up to the current series. Return the state that it was in."""
+    with _locked(environment) as torch:
+        series = Series.load(manifest, manifest.release(torch.release))
+        status = inspect(torch, series)
+        _refuse_edits(torch, status.edited)
+        if status.state == "patched":
+            return status.state
+        recorded = torch.provenance.files if torch.provenance else {}
+        stock = read_files(torch.site, set(series.paths).difference(recorded))
+        stock |= {p: content for p, content in _originals(torch).items() if p in series.paths}
+        change = series.apply_verified(stock, torch)
+        paths = sorted({*recorded, *series.paths})
+        with _changing(environment, torch, paths):
+            _restore(torch)
+            _patch(Distribution.find(torch.site), series, change)
+        return status.state
+
+
+def revert(environment: Environment, manifest: Manifest) -> bool:
+    """Restore the stock files. Return whether there was anything to restore."""
+    with _locked(environment) as torch:
+        if torch.provenance:
+            _refuse_edits(torch, edited_files(torch, torch.provenance.files))
+        else:
+            series = Series.load(manifest, manifest.release(torch.release))
+            status = inspect(torch, series)
+            _refuse_edits(torch, status.edited)
+            if status.state != "stock":
+                raise ThreadfixError(f"{torch} was patched by other means.", REINSTALL)
+        if torch.provenance or torch.debris:
+            paths = list(torch.provenance.files) if torch.provenance else []
+            with _changing(environment, torch, paths):
+                _restore(torch)
+        return torch.provenance is not None
+
+
+@contextmanager
+def _locked(environment: Environment) -> Iterator[Distribution]:
+    site = environment.require_torch(to_change=True)
+    with exclusive(site):
+        yield Distribution.find(site)
+
+
+def _refuse_edits(torch: Distribution, edited: tuple[str, ...]) -> None:
+    if edited:
+        raise ThreadfixError(
+            f"{torch} has changes that this tool did not make, in {', '.join(edited)}.",
+            f"Nothing was changed. Copy any work that you want to keep. {REINSTALL}",
+        )
+
+
+@contextmanager
+def _changing(environment: Environment, torch: Distribution, paths: list[str]) -> Iterator[None]:
+    folders = {torch.site, torch.dist_info, *((torch.site / path).parent for path in paths)}
+    folders |= {folder / "__pycache__" for folder in folders}
+    for folder in filter(Path.exists, sorted(folders)):
+        # The mode counts even for root, who could ignore it: someone froze this environment.
+        if not os.access(folder, os.W_OK) or not folder.stat().st_mode & 0o222:
+            raise ThreadfixError(
+                f"{folder} is read-only.",
+                "Nothing was changed. Run this as its owner, or make it writable.",
+            )
+    had_bytecode = any(_bytecode(torch.site / "torch" / "__init__.py"))
+    # New files must be as readable as the rest of a shared environment.
+    previous = os.umask(0o777 & ~stat.S_IMODE(torch.dist_info.stat().st_mode))
+    try:
+        yield
+        sources = [torch.site / path for path in paths if (torch.site / path).exists()]
+        if had_bytecode and sources:
+            # Or a job that cannot write here compiles these files at every start.
+            run([environment.python, "-I", "-B", "-m", "compileall", "-q", *sources], check=False)
+    finally:
+        os.umask(previous)
+
+
+def _bytecode(source: Path) -> Iterable[Path]:
+    return (source.parent / "__pycache__").glob(f"{source.stem}.*.pyc*")
+
+
+def _put(source: Path, content: bytes | None) -> None:
+    """Replace or delete a module. Its bytecode goes too: some kinds are never checked."""
+    for cached in _bytecode(source):
+        cached.unlink(missing_ok=True)
+    if content is not None:
+        write_file(source, content)
+        return
+    source.unlink(missing_ok=True)
+    remove_partials(source)
+    for folder in (source.parent / "__pycache__", source.parent):
+        with suppress(OSError):  # Only empty ones go.
+            folder.rmdir()
+
+
+def _copy_times(source: Path, target: Path) -> None:
+    times = source.stat()
+    os.utime(target, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+def _write_record(old: Path, new: Path, written: Files, gone: set[str]) -> None:
+    """Write `new`'s RECORD from `old`'s, less any provenance and the files that are `gone`."""
+    stale = (
+        f"{old.name}/{FOLDER}/",
+        *(f"{Path(path).parent}/__pycache__/{Path(path).stem}." for path in gone),
+    )
+
+    def rename(path: str) -> str | None:
+        if path in gone or path.startswith(stale):
+            return None
+        return path.replace(f"{old.name}/", f"{new.name}/")
+
+    write_file(new / "RECORD", edit_record((old / "RECORD").read_bytes(), written, rename))
+
+
+def _patch(torch: Distribution, series: Series, change: Change) -> None:
+    info = torch.dist_info
+    provenance = Provenance.describe(series, change, "in-place", torch.variant, info.name, {})
+    added = supporting_files(series, change.before)
+    for name, content in added.items():
+        write_file(info / name, content)
+    for path in change.before:
+        _copy_times(torch.site / path, info / stock_copy(path))
+    added[RECORD_FILE] = provenance.to_json()
+    write_file(info / PENDING_FILE, added[RECORD_FILE])
+
+    written = {**change.after, **{f"{info.name}/{name}": text for name, text in added.items()}}
+    _write_record(info, info, written, change.before.keys() - change.after.keys())
+    # New modules first, so that a file never imports one that is not there yet.
+    for path in sorted(provenance.files, key=lambda path: path in change.before):
+        _put(torch.site / path, change.after.get(path))
+    (info / PENDING_FILE).replace(info / RECORD_FILE)
+
+
+def _originals(torch: Distribution) -> Files:
+    files = torch.provenance.files if torch.provenance else {}
+    originals = torch.saved(list(files))
+    for path, hashes in files.items():
+        if hash_of(originals, path) != hashes.before:
+            raise ThreadfixError(f"the saved original of {path} is lost or damaged.", REINSTALL)
+    return originals
+
+
+def _restore(torch: Distribution) -> None:
+    for folder in torch.debris:
+        shutil.rmtree(folder)
+    if torch.provenance is None:
+        return
+    originals = _originals(torch)
+    old, new = torch.dist_info, torch.site / torch.provenance.stock_dist_info
+    if not torch.interrupted:
+        (old / RECORD_FILE).replace(old / PENDING_FILE)
+    for path in sorted(torch.provenance.files, key=lambda path: path not in originals):
+        _put(torch.site / path, originals.get(path))
+        if path in originals:
+            _copy_times(old / stock_copy(path), torch.site / path)
+
+    gone = torch.provenance.files.keys() - originals.keys()
+    written = dict(originals)
+    if torch.provenance.method != "in-place":
+        gone |= {f"{old.name}/{name}" for name in _ORIGIN_FILES}
+        written |= {f"{new.name}/{n}": text for n, text in _restore_metadata(torch, new).items()}
+    _write_record(old, new, written, gone)
+    (old / PENDING_FILE).unlink()
+    shutil.rmtree(old / FOLDER if new == old else old)
+
+
+def _restore_metadata(torch: Distribution, new: Path) -> Files:
+    """Take the label off a patched wheel's dist-info. Return the files that this changes."""
+    old = torch.dist_info
+    for name in _ORIGIN_FILES:
+        (old / name).unlink(missing_ok=True)
+    # Copied, because a Docker layer cannot rename a folder of an earlier layer.
+    names = [str(path.relative_to(old)) for path in old.rglob("*")] if new != old else []
+    kept = [name for name in names if name != "RECORD" and not name.startswith(f"{FOLDER}/")]
+    restored = torch.saved(["METADATA", "WHEEL"])
+    for name, content in {**read_files(old, kept), **restored}.items():
+        write_file(new / name, content)
+    return restored

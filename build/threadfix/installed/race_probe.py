@@ -1,0 +1,100 @@
+"""Run three races, each with its interleaving forced, and print a JSON verdict on each.
+
+`status --verify` runs this file with the environment's own Python. The tool never imports it.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch._dynamo
+
+WAIT_SECONDS = 120
+
+
+def while_parked(first: Callable[[Callable[[], None]], object], second: Callable[[], Any]) -> Any:
+    """Run `second` here while `first`, on another thread, waits in the function that it gets."""
+    reached, released = threading.Event(), threading.Event()
+
+    def park() -> None:
+        reached.set()
+        released.wait(WAIT_SECONDS)
+
+    with ThreadPoolExecutor(1) as pool:
+        parked = pool.submit(first, park)
+        parked.add_done_callback(lambda _: reached.set())
+        try:
+            reached.wait(WAIT_SECONDS)
+            result = second()
+            if parked.done():
+                parked.result()
+                raise TimeoutError("the two threads did not overlap")
+        finally:
+            released.set()
+        parked.result()
+    return result
+
+
+def trace(park: Callable[[], None]) -> object:
+    def traced(x: Any) -> Any:
+        park()
+        return x + 1
+
+    return torch.fx.symbolic_trace(traced)
+
+
+def compiled_call_during_trace() -> str | None:
+    runs = []
+
+    def backend(graph: Any, _inputs: Any) -> Any:
+        def run(*args: Any) -> Any:
+            runs.append(args)
+            return graph(*args)
+
+        return run
+
+    compiled = torch.compile(lambda x: x.sin(), backend=backend)
+    compiled(torch.ones(2))
+    while_parked(trace, lambda: compiled(torch.ones(2)))
+    return None if len(runs) == 2 else "the call ran uncompiled"
+
+
+def module_call_during_trace() -> str | None:
+    layer = torch.nn.Linear(2, 2)
+    result = while_parked(trace, lambda: layer(torch.ones(2)))
+    return None if isinstance(result, torch.Tensor) else "the call was drawn into the trace"
+
+
+def random_numbers_during_compile() -> str | None:
+    def compile_one(park: Callable[[], None]) -> object:
+        def backend(graph: Any, _inputs: Any) -> Any:
+            park()
+            return graph
+
+        return torch.compile(lambda x: x.cos(), backend=backend)(torch.ones(2))
+
+    drawn = while_parked(compile_one, lambda: torch.rand(16))
+    return "the same numbers were drawn again" if torch.equal(drawn, torch.rand(16)) else None
+
+
+def main() -> None:
+    faults = {}
+    for race in (
+        compiled_call_during_trace,
+        module_call_during_trace,
+        random_numbers_during_compile,
+    ):
+        try:
+            faults[race.__name__] = race()
+        except Exception as error:
+            faults[race.__name__] = f"{type(error).__name__}: {error}".splitlines()[0]
+    print(json.dumps(faults), flush=True)
+    os._exit(0)  # Stock releases can crash at exit after threads have compiled.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Decide from the hashes of its files what state an installed torch is in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from threadfix.files import read_files
+from threadfix.installed.distribution import Distribution
+from threadfix.manifest import FileHashes, hash_of
+from threadfix.provenance import Provenance, patch_hashes
+from threadfix.series import Series
+
+State = Literal["stock", "patched", "outdated", "modified"]
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    fixes: tuple[str, ...] = ()  # Those in force.
+    edited: tuple[str, ...] = ()  # Files that someone else changed. We never overwrite them.
+
+
+def _hashes_on_disk(torch: Distribution, files: Mapping[str, FileHashes]) -> dict[str, str | None]:
+    contents = read_files(torch.site, files)
+    return {path: hash_of(contents, path) for path in files}
+
+
+def edited_files(torch: Distribution, files: Mapping[str, FileHashes]) -> tuple[str, ...]:
+    """Those of `files` that are neither stock nor as patched."""
+    found = _hashes_on_disk(torch, files)
+    return tuple(p for p, known in files.items() if found[p] not in (known.before, known.after))
+
+
+def _is_current(provenance: Provenance, series: Series) -> bool:
+    if provenance.revision > series.revision:  # An old tool must not undo a newer one's work.
+        return True
+    if provenance.method == "source" and provenance.patches == patch_hashes(series):
+        return True  # Someone's own tree has hashes of its own.
+    return provenance.files == series.release.files
+
+
+def inspect(torch: Distribution, series: Series) -> Status:
+    provenance = torch.provenance
+    if provenance is None:
+        files = dict(series.release.files)
+    elif _is_current(provenance, series):
+        files = dict(provenance.files)
+    else:
+        untouched = {p: FileHashes(h.before, h.before) for p, h in series.release.files.items()}
+        files = {**untouched, **provenance.files}
+
+    found = _hashes_on_disk(torch, files)
+    changed = tuple(path for path in files if found[path] != files[path].before)
+    if not torch.interrupted:
+        if not changed:
+            return Status("stock")
+        if all(found[path] == files[path].after for path in files):
+            if provenance is None:
+                return Status("patched", series.release.fixes)
+            current = _is_current(provenance, series)
+            return Status("patched" if current else "outdated", provenance.fixes)
+    # Without a record there is no original to go back to, whatever a changed file holds.
+    return Status("modified", edited=edited_files(torch, files) if provenance else changed)

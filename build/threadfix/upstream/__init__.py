@@ -1,0 +1,1 @@
+"""Prepare the series as a pull request to PyTorch."""

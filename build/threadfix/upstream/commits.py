@@ -1,0 +1,66 @@
+"""Turn a series into the commits of a pull request: one for each fix, with its tests."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+from threadfix.errors import ThreadfixError
+from threadfix.files import Files, read_files, write_files
+from threadfix.fork.checkout import start_repository
+from threadfix.repack import LABEL
+from threadfix.series import Series
+from threadfix.suite.regressions import RegressionClass
+from threadfix.upstream.slicing import sibling_modules, slice_tests
+from threadfix.wheel import TorchWheel
+
+# They run our examples, which PyTorch's tree does not have.
+_NOT_FOR_UPSTREAM = "test/workloads/"
+
+
+def make_patches(
+    series: Series,
+    wheel: TorchWheel,
+    root: Path,
+    classes: Sequence[RegressionClass],
+    author: str | None,
+) -> Files:
+    """The `git format-patch` files by name. Unlike ours, they carry what a 3-way merge needs."""
+    change = series.apply_verified(wheel.read(series.paths), wheel.path.name)
+    with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
+        tree, out = Path(scratch, "tree"), Path(scratch, "out")
+        tree.mkdir()
+        git = start_repository(tree, series.release.version, change.before)
+        fixes = []
+        for fix, patches in groupby(series.patches, key=lambda patch: patch.fix):
+            fixes.append(fix)
+            for patch in patches:
+                git.run("apply", "--whitespace=nowarn", stdin=patch.text)
+            write_files(tree, _test_files(root, classes, fixes))
+            git.commit_all(re.sub(r"(?m)^Fix: .*\n", "", patch.message), author)
+        git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{len(fixes)}")
+        files = read_files(out, sorted(path.name for path in out.iterdir()))
+    for name, text in files.items():
+        # The author's address is the user's own business.
+        if LABEL.encode() in text.partition(b"\nSubject: ")[2].lower():
+            raise ThreadfixError(
+                f"{name} would name this project.", "Take the name out of that fix or its tests."
+            )
+    return files
+
+
+def _test_files(root: Path, classes: Sequence[RegressionClass], fixes: Sequence[str]) -> Files:
+    """PyTorch's test files as they are once `fixes` have landed."""
+    files = {}
+    landed = [c for c in classes if c.fix in fixes and not c.path.startswith(_NOT_FOR_UPSTREAM)]
+    for path in {cls.path for cls in landed}:
+        files[path] = slice_tests(
+            (root / path).read_text(encoding="utf-8"),
+            path,
+            wanted=[cls.name for cls in landed if cls.path == path],
+            every=[cls.name for cls in classes if cls.path == path],
+        )
+        for helper in sibling_modules(files[path], (root / path).parent):
+            files.setdefault(helper.relative_to(root).as_posix(), helper.read_bytes())
+    return files
