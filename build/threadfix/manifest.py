@@ -50,6 +50,7 @@ def normalize_release(text: str) -> str:
 class Fix:
     summary: str
     needed: str  # A version specifier: the releases that have the fault.
+    upstream: bool = True  # Whether it belongs in the pull request.
 
     def is_needed_by(self, version: str) -> bool:
         return SpecifierSet(self.needed).contains(version, prereleases=True)
@@ -98,11 +99,7 @@ class Manifest:
                     f"{path} has format {data['format']!r}, and this tool reads format {FORMAT}.",
                     "Update the tool.",
                 )
-            fixes = {
-                name: Fix(row["summary"], row["needed"]) for name, row in data["fixes"].items()
-            }
-            for fix in fixes.values():
-                SpecifierSet(fix.needed)
+            fixes = {name: _parse_fix(row) for name, row in data["fixes"].items()}
             rows = data["releases"]
             releases = {v: _parse_release(v, rows[v]) for v in sorted(rows, key=Version)}
             return cls(folder, int(data["revision"]), fixes, releases)
@@ -116,10 +113,14 @@ class Manifest:
         releases = {v: asdict(self.releases[v]) for v in sorted(self.releases, key=Version)}
         for row in releases.values():
             del row["version"]
+        fixes = {name: asdict(fix) for name, fix in self.fixes.items()}
+        for row in fixes.values():
+            if row["upstream"]:
+                del row["upstream"]
         data = {
             "format": FORMAT,
             "revision": self.revision,
-            "fixes": {name: asdict(fix) for name, fix in self.fixes.items()},
+            "fixes": fixes,
             "releases": releases,
         }
         text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
@@ -142,6 +143,11 @@ class Manifest:
         older = [release for release in known if Version(release.version) <= Version(version)]
         return older[-1] if older else known[0]
 
+    def upstream_fixes(self, release: Release) -> tuple[str, ...]:
+        """Those of a release's fixes that belong in the pull request."""
+        withheld = {name for name, fix in self.fixes.items() if not fix.upstream}
+        return tuple(name for name in release.fixes if name not in withheld)
+
     def missing_fixes(self, release: Release) -> tuple[str, ...]:
         """The fixes that a release needs and does not get."""
         return tuple(
@@ -149,6 +155,14 @@ class Manifest:
             for name, fix in self.fixes.items()
             if fix.is_needed_by(release.version) and name not in release.fixes
         )
+
+
+def _parse_fix(row: Mapping[str, Any]) -> Fix:
+    fix = Fix(**row)
+    SpecifierSet(fix.needed)
+    if not isinstance(fix.upstream, bool):
+        raise TypeError("'upstream' must be true or false")
+    return fix
 
 
 def _strings(row: Mapping[str, Any], key: str) -> tuple[str, ...]:

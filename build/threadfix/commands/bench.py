@@ -7,7 +7,7 @@ from pathlib import Path
 from threadfix.manifest import Manifest
 from threadfix.process import attach
 from threadfix.project import checkout_root
-from threadfix.suite.venvs import prepared
+from threadfix.suite.venvs import RUN_ENVIRONMENT, prepared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,4 +22,4 @@ def run(args: argparse.Namespace) -> int:
     with prepared(Manifest.load(), args.torch, args.cuda) as pair:
         pythons: list[str | Path] = ["--stock", pair.stock, "--patched", pair.patched]
         options = [*(["--json"] if args.json else []), *args.passed_through]
-        return attach([sys.executable, script, *pythons, *options])
+        return attach([sys.executable, script, *pythons, *options], env=RUN_ENVIRONMENT)

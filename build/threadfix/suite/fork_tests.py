@@ -45,8 +45,7 @@ def run_fork_tests(root: Path, manifest: Manifest, pair: Pair, *, slow: bool = F
     log = pair.logs / "stock.log"
     say(f"Testing {pair.request}: all tests on patched, and {len(expected)} on stock (log: {log})")
     with ExitStack() as stack:
-        # A failure on stock can corrupt its process. Forking saves importing torch each time.
-        forked = [*isolated_from(root), "--forked", *(failure.test for failure in expected)]
+        forked = [*isolated_from(root), "--fork-each", *(failure.test for failure in expected)]
         on_stock = start_pytest(pair.stock, forked, cwd=root, timeout=300, log=log)
         wait_for_stock = stack.enter_context(on_stock) if expected else None
         wait_for_patched = stack.enter_context(
@@ -69,11 +68,11 @@ def run_fork_tests(root: Path, manifest: Manifest, pair: Pair, *, slow: bool = F
         }
         for name, fix in manifest.fixes.items()
     }
-    problems = [*_patched_problems(patched, included), *stock_problems(stock, patched, expected)]
+    problems = [*patched_problems(patched, included), *stock_problems(stock, patched, expected)]
     return Result(stock, patched, fixes, problems)
 
 
-def _patched_problems(run: Run, classes: Sequence[RegressionClass]) -> Iterator[str]:
+def patched_problems(run: Run, classes: Sequence[RegressionClass]) -> Iterator[str]:
     for test, outcome in run.outcomes.items():
         if outcome not in ("passed", "skipped"):
             yield f"{test} {outcome} on patched"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from threadfix.process import Overrides, background
+from threadfix.suite.venvs import RUN_ENVIRONMENT
 
 _PLUGINS = Path(__file__).with_name("plugins")
 
@@ -52,6 +53,7 @@ def start_pytest(
             *arguments,
         ]
         settings = {
+            **RUN_ENVIRONMENT,
             "PYTHONPATH": str(_PLUGINS),
             "PYTEST_ADDOPTS": None,
             "THREADFIX_OUTCOMES": str(outcomes),

@@ -22,7 +22,7 @@ from threadfix.installed.state import inspect
 from threadfix.locking import exclusive
 from threadfix.manifest import Manifest
 from threadfix.pip_client import settings_for_uv
-from threadfix.process import run
+from threadfix.process import Overrides, run
 from threadfix.progress import say
 from threadfix.provenance import patch_hashes
 from threadfix.repack import patch_official_wheel
@@ -31,11 +31,14 @@ from threadfix.series import Series
 
 REQUIREMENTS = (
     "pytest<9",  # PyTorch's own conftest.py does not load in 9.
-    *("pytest-forked", "pytest-timeout", "expecttest", "numpy"),
+    *("pytest-timeout", "expecttest", "numpy"),
     "setuptools",  # Inductor's C++ backend imports it, and not every release declares it.
     "transformers",  # For test/workloads.
     *("hypothesis", "parameterized"),  # For PyTorch's own tests.
 )
+
+# Without its bytecode, torch takes several times as long to import.
+RUN_ENVIRONMENT: Overrides = {"PYTHONDONTWRITEBYTECODE": None, "PYTHONPATH": None}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import re
 import tempfile
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
 from threadfix.errors import ThreadfixError
@@ -15,12 +14,15 @@ from threadfix.suite.regressions import RegressionClass
 from threadfix.upstream.slicing import sibling_modules, slice_tests
 from threadfix.wheel import TorchWheel
 
-# They run our examples, which PyTorch's tree does not have.
-_NOT_FOR_UPSTREAM = "test/workloads/"
+
+def goes_upstream(cls: RegressionClass) -> bool:
+    """The workloads' tests run our examples, which PyTorch's tree does not have."""
+    return not cls.path.startswith("test/workloads/")
 
 
 def make_patches(
     series: Series,
+    fixes: Sequence[str],
     wheel: TorchWheel,
     root: Path,
     classes: Sequence[RegressionClass],
@@ -32,13 +34,13 @@ def make_patches(
         tree, out = Path(scratch, "tree"), Path(scratch, "out")
         tree.mkdir()
         git = start_repository(tree, series.release.version, change.before)
-        fixes = []
-        for fix, patches in groupby(series.patches, key=lambda patch: patch.fix):
-            fixes.append(fix)
+        for count, fix in enumerate(fixes, start=1):
+            patches = [patch for patch in series.patches if patch.fix == fix]
+            hint = f'{fix} may depend on a fix that is marked "upstream": false.'
             for patch in patches:
-                git.run("apply", "--whitespace=nowarn", stdin=patch.text)
-            write_files(tree, _test_files(root, classes, fixes))
-            git.commit_all(re.sub(r"(?m)^Fix: .*\n", "", patch.message), author)
+                git.run("apply", "--whitespace=nowarn", stdin=patch.text, hint=hint)
+            write_files(tree, _test_files(root, classes, fixes[:count]))
+            git.commit_all(re.sub(r"(?m)^Fix: .*\n", "", patches[0].message), author)
         git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{len(fixes)}")
         files = read_files(out, sorted(path.name for path in out.iterdir()))
     for name, text in files.items():
@@ -53,7 +55,7 @@ def make_patches(
 def _test_files(root: Path, classes: Sequence[RegressionClass], fixes: Sequence[str]) -> Files:
     """PyTorch's test files as they are once `fixes` have landed."""
     files = {}
-    landed = [c for c in classes if c.fix in fixes and not c.path.startswith(_NOT_FOR_UPSTREAM)]
+    landed = [c for c in classes if c.fix in fixes and goes_upstream(c)]
     for path in {cls.path for cls in landed}:
         files[path] = slice_tests(
             (root / path).read_text(encoding="utf-8"),

@@ -1,4 +1,8 @@
-"""A pytest plugin that logs each outcome as it happens, so that a crash loses none of them."""
+"""A pytest plugin that logs each outcome as it happens, so that a crash loses none of them.
+
+With --fork-each, each test runs in a fork of the process that collected it. A failure on stock
+can corrupt a process, and importing torch afresh for each test would take most of the run.
+"""
 
 import faulthandler
 import json
@@ -10,11 +14,34 @@ import pytest
 
 # Taken out of the environment, or a pytest that a test starts would write here too.
 _LOG = Path(os.environ.pop("THREADFIX_OUTCOMES", os.devnull))
+_COLLECTOR = os.getpid()
 
 
 def _write(test: str, outcome: str, text: str = "") -> None:
     with _LOG.open("a") as log:
         print(json.dumps([test, outcome, text]), file=log)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--fork-each", action="store_true")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
+    if not item.config.getoption("--fork-each") or os.getpid() != _COLLECTOR:
+        return None
+    sys.stdout.flush()
+    if (child := os.fork()) == 0:
+        try:
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            sys.stdout.flush()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        text = f"CRASHED with signal {-status}" if status < 0 else f"EXITED with status {status}"
+        _write(item.nodeid, "failed", text)
+    return True
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:
@@ -29,6 +56,8 @@ def pytest_runtest_logstart(nodeid: str) -> None:
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if report.when == "call" or not report.passed:
         _write(report.nodeid, report.outcome, report.longreprtext)
+        if os.getpid() != _COLLECTOR:  # The collector's closing summary will not have it.
+            print(f"\n{report.nodeid} {report.outcome}\n{report.longreprtext}")
 
 
 def pytest_unconfigure() -> None:

@@ -1,0 +1,40 @@
+name: CI
+
+on:
+  push:
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  lint:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/lint.sh
+      - run: ci/typecheck.sh
+
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.10", only: tool }
+          - { python: "3.13", only: tool }
+          - { python: "3.12", only: fork }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      # The miniature source build gets its CUDA toolkit through micromamba.
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.only == 'tool'
+      - run: ci/test.sh --only ${{ matrix.only }}
