@@ -1,0 +1,34 @@
+"""Put ccache in front of the compilers, so that a second build reuses the first one's objects."""
+
+import os
+import shutil
+from pathlib import Path
+
+from threadfix.cache import cache_root
+from threadfix.errors import ThreadfixError
+from threadfix.progress import say
+from threadfix.source.conda import CondaPrefix
+from threadfix.source.switches import is_off
+
+
+def _program() -> Path | None:
+    if found := shutil.which("ccache"):
+        return Path(found)
+    prefix = CondaPrefix(cache_root() / "tools" / "ccache", ("ccache",))
+    try:
+        prefix.install(hint="")
+    except ThreadfixError as error:
+        say(f"warning: building without ccache, which could not be set up: {error.cause}")
+        return None
+    return prefix.path / "bin" / "ccache"
+
+
+def ccache_defaults() -> dict[str, str]:
+    """The variables that turn ccache on, installing it if need be. The user's own outrank them."""
+    if is_off("USE_CCACHE") or not (program := _program()):
+        return {}
+    variables = {f"CMAKE_{name}_COMPILER_LAUNCHER": str(program) for name in ("C", "CXX", "CUDA")}
+    if "CCACHE_DIR" not in os.environ:
+        # ccache's default of 5 GB is too small for one build with several architectures.
+        variables |= {"CCACHE_DIR": str(cache_root() / "ccache"), "CCACHE_MAXSIZE": "20G"}
+    return variables

@@ -1,0 +1,47 @@
+"""Install a wheel in a clean environment, and refuse it unless it works there."""
+
+import shutil
+from pathlib import Path
+
+from threadfix.errors import ThreadfixError
+from threadfix.process import Overrides, run, tail
+from threadfix.progress import say
+from threadfix.source import libraries
+from threadfix.source.interpreter import Interpreter, Venv
+from threadfix.variant import Variant
+
+_NO_HELP: Overrides = {"LD_LIBRARY_PATH": None, "LD_PRELOAD": None}
+
+
+def verify_wheel(wheel: Path, variant: Variant, interpreter: Interpreter, folder: Path) -> None:
+    say("Installing the wheel in a clean environment, to check it")
+    venv = interpreter.create_venv(folder)
+    venv.install(wheel, hint="Check the network and pip's settings. The compiled files are kept.")
+    hint = f"No wheel was written. The environment that it failed in is {folder}"
+    if strays := _stray_libraries(venv):
+        raise ThreadfixError(
+            "the compiled wheel needs libraries that it neither holds nor installs:\n"
+            + tail("\n".join(strays)),
+            hint,
+        )
+    probe = (venv.python, "-I", Path(__file__).with_name("probe.py"), variant.option)
+    result = run(probe, cwd=folder, env=_NO_HELP, check=False)
+    if result.returncode:
+        output = tail(result.stderr.decode(errors="replace"), 8)
+        raise ThreadfixError(
+            f"the compiled wheel failed its check with status {result.returncode}:\n{output}", hint
+        )
+    shutil.rmtree(folder)
+
+
+def _stray_libraries(venv: Venv) -> list[str]:
+    """Importing proves too little: the build folder and the toolkit are still here to be found."""
+    inside = venv.folder.resolve()
+    strays = {
+        f"{soname} ({found or 'not found'})"
+        for file in libraries.linked_files(venv.site_packages / "torch")
+        for soname, found in libraries.resolve_libraries(file, _NO_HELP).items()
+        if not libraries.is_from_machine(soname)
+        and not (found and found.resolve().is_relative_to(inside))
+    }
+    return sorted(strays)
