@@ -4,10 +4,12 @@
 set -euo pipefail
 
 root=$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")
+# It prints its own path, so that a slow shim such as pyenv's runs only once.
+probe='import sys; sys.exit(1) if sys.version_info < (3, 10) else print(sys.executable)'
 
 for python in ${THREADFIX_PYTHON:+"$THREADFIX_PYTHON"} python3 python python3.{15..10}; do
-    if "$python" -I -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
-        exec "$python" -I "$root/build/bootstrap.py" "$@"
+    if found=$("$python" -I -S -c "$probe" 2>/dev/null); then
+        exec "$found" -I "$root/build/bootstrap.py" "$@"
     fi
     [[ -z ${THREADFIX_PYTHON:-} ]] || break
 done

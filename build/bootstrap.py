@@ -8,8 +8,6 @@ import os
 import re
 import shutil
 import sys
-import urllib.parse
-import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -27,6 +25,9 @@ DEVELOPER_COMMANDS = {"test", "bench", "upstream", "--python-path"}
 
 def fetch_pip(folder: Path) -> Path:
     """Download pip's wheel, for Pythons that ship without ensurepip, as Debian's do."""
+    import urllib.parse
+    import urllib.request  # Here, since it would add a tenth of a second to every start.
+
     page = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + "/pip/"
     with urllib.request.urlopen(page, timeout=60) as response:
         # The 25 series runs on every Python that the tool does.

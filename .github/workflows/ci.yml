@@ -37,4 +37,6 @@ jobs:
       # The miniature source build gets its CUDA toolkit through micromamba.
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.only == 'tool'
+      - run: ./setup.sh check --torch 2.10.0
+        if: matrix.only == 'fork'
       - run: ci/test.sh --only ${{ matrix.only }}

@@ -51,6 +51,8 @@ def wheel_for_sources(manifest: Manifest, version: str, given: Sequence[Path]) -
     for wheel in map(TorchWheel.open, given):
         if wheel.release == version:
             return wheel
+    if given:
+        say(f"None of the given wheels is torch {version}")
     release = manifest.releases.get(version)
     python = running_python()
     if release and python not in release.pythons:
@@ -107,8 +109,10 @@ def _download(request: Request, folder: Path) -> TorchWheel:
 
 
 def _fetch(request: Request, staging: Path) -> Path:
-    failure = None
+    failures: dict[str | None, ThreadfixError] = {}
     for version, index_url in _sources(request):
+        if index_url in failures and failures[index_url].hint == _UNREACHABLE:
+            continue
         status, output = _pip_download(version, request.python, index_url, staging)
         if status == 0:
             return next(staging.glob("*.whl"))
@@ -116,11 +120,11 @@ def _fetch(request: Request, staging: Path) -> Path:
             (diagnosis[1:] for diagnosis in _DIAGNOSES if re.search(diagnosis[0], output)),
             ("is not on the index", "Name an index that has it with --index-url, or use --wheel."),
         )
-        failure = ThreadfixError(f"{request} {meaning}. pip said:\n{tail(output, 5)}", hint)
-        if "No matching distribution" not in output or hint is _UNREACHABLE:
-            break
-    assert failure is not None
-    raise failure
+        error = ThreadfixError(f"{request} {meaning}. pip said:\n{tail(output, 5)}", hint)
+        if "No matching distribution" not in output:  # It was found, so look no further.
+            raise error
+        failures.setdefault(index_url, error)
+    raise list(failures.values())[-1]
 
 
 def _pip_download(version: str, python: str, index: str | None, folder: Path) -> tuple[int, str]:

@@ -94,6 +94,8 @@ class Manifest:
         try:
             # From bytes, json takes the byte order marks that Windows editors add.
             data = json.loads(path.read_bytes())
+            if type(data["format"]) is not int:
+                raise TypeError("'format' must be a whole number")
             if data["format"] != FORMAT:
                 raise ThreadfixError(
                     f"{path} has format {data['format']!r}, and this tool reads format {FORMAT}.",

@@ -1,20 +1,16 @@
 """Write the patched wheel: its name, its label, its RECORD and its provenance."""
 
-import shutil
-import stat
-import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-
-import zipremove
 
 from threadfix.dist_info import edit_record, set_header
 from threadfix.errors import ThreadfixError
-from threadfix.files import Files, replacing
+from threadfix.files import replacing
 from threadfix.locking import exclusive
 from threadfix.provenance import RECORD_FILE, Method, Provenance, supporting_files
 from threadfix.series import Change, Series, is_python_file
 from threadfix.wheel import TorchWheel
+from threadfix.zip_splice import splice
 
 LABEL = "threadfix"
 
@@ -98,24 +94,6 @@ def _write(
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     with exclusive(target.parent), replacing(target) as partial:
-        shutil.copyfile(wheel.path, partial)
-        _replace_members(partial, {*old_names, *change.hashes}, members, f"{old_prefix}RECORD")
+        dropped = {*old_names, *change.hashes}
+        splice(wheel.archive, partial, dropped, members, dated_as=f"{old_prefix}RECORD")
     return target
-
-
-def _replace_members(path: Path, old: Collection[str], new: Files, dated_as: str) -> None:
-    """Swap members of a zip file without decompressing the others."""
-    try:
-        with zipremove.ZipFile(path, "a") as archive:
-            date_time = archive.getinfo(dated_as).date_time
-            modes = {info.filename: info.external_attr for info in archive.infolist()}
-            doomed = [info for info in archive.infolist() if info.filename in old]
-            # uv rejects a zip file that still has the bytes of removed members.
-            archive.repack([archive.remove(info) for info in doomed])
-            for name, content in new.items():
-                # Stored, not deflated: zlib's output varies between its builds, and ours must not.
-                info = zipfile.ZipInfo(name, date_time)
-                info.external_attr = modes.get(name, (stat.S_IFREG | 0o644) << 16)
-                archive.writestr(info, content)
-    except zipfile.BadZipFile as error:
-        raise ThreadfixError(f"the wheel is damaged ({error}).", "Download it again.") from error

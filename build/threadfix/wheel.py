@@ -19,11 +19,10 @@ from threadfix.version_file import VERSION_FILE, VersionFile
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError, RuntimeError) as error:
         raise ThreadfixError(
             f"{path} is truncated or damaged ({error}).", "Download it again."
         ) from error
@@ -37,7 +36,8 @@ class TorchWheel:
     release: str
     variant: Variant
     dist_info: str
-    names: tuple[str, ...]
+    # Stays open as long as this object lives: reading its 12,000 entries takes 0.1 s each time.
+    archive: zipfile.ZipFile
 
     @classmethod
     def open(cls, path: Path) -> "TorchWheel":
@@ -50,8 +50,9 @@ class TorchWheel:
                 f"{path.name} is not the name of a wheel.",
                 "Give a torch wheel, under the name that it was published with.",
             ) from error
-        with _archive(path) as archive:
-            names = tuple(archive.namelist())
+        with _reading(path):
+            archive = zipfile.ZipFile(path)
+            names = archive.namelist()
             dist_info = f"torch-{version}.dist-info"
             folders = {name.partition("/")[0] for name in names if ".dist-info/" in name}
             if project != "torch" or VERSION_FILE not in names:
@@ -69,7 +70,11 @@ class TorchWheel:
                 "Download it again, and keep its name.",
             )
         number = build[0] if build else None
-        return cls(path, version, number, about.release, about.variant, dist_info, names)
+        return cls(path, version, number, about.release, about.variant, dist_info, archive)
+
+    @property
+    def names(self) -> list[str]:
+        return self.archive.namelist()
 
     @property
     def tag(self) -> str:
@@ -88,5 +93,5 @@ class TorchWheel:
     def read(self, paths: Iterable[str]) -> dict[str, bytes]:
         """The content of those of `paths` that the wheel holds."""
         present = set(self.names)
-        with _archive(self.path) as archive:
-            return {path: archive.read(path) for path in paths if path in present}
+        with _reading(self.path):
+            return {path: self.archive.read(path) for path in paths if path in present}

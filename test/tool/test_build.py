@@ -165,8 +165,8 @@ def test_full_disk_leaves_the_previous_wheel(tool, wheel):
 
 def signal_while_repacking(number):
     return (
-        "import os, zipremove\n"
-        f"zipremove.ZipFile.repack = lambda *_: os.kill(os.getpid(), {int(number)})"
+        "import os, zipfile\n"
+        f"zipfile.ZipFile.writestr = lambda *_: os.kill(os.getpid(), {int(number)})"
     )
 
 

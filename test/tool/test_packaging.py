@@ -1,6 +1,7 @@
 """The tool outside the checkout, and ./setup.sh before the tool exists."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from miniature import ROOT, STATE, Venv, commit, git, output, read_wheel
+from threadfix.errors import ThreadfixError
 
 
 @pytest.fixture
@@ -65,6 +67,19 @@ def test_setup_without_a_python(project):
 def test_setup_through_a_link_without_packages_to_install(project, index, tmp_path):
     (tmp_path / "link").symlink_to(project / "setup.sh")
     assert "The first run needs a package index" in setup_sh(tmp_path / "link")
+
+
+def test_pip_for_a_python_without_ensurepip(index, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    fetch_pip = runpy.run_path(ROOT / "build/bootstrap.py")["fetch_pip"]
+    wheel = tmp_path / "pip-25.2-py3-none-any.whl"
+    wheel.write_bytes(b"pip")
+    served = index.publish(wheel)
+    wheel.unlink()
+    assert fetch_pip(tmp_path).read_bytes() == b"pip"
+    served.write_bytes(b"other")
+    with pytest.raises(ThreadfixError, match="no intact pip"):
+        fetch_pip(tmp_path)
 
 
 def test_tool_never_imports_torch(wheel, venv, tool):

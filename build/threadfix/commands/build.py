@@ -12,6 +12,7 @@ from threadfix.progress import say
 from threadfix.repack import patch_official_wheel
 from threadfix.request import resolve
 from threadfix.series import Series
+from threadfix.source import command as source
 from threadfix.wheel import TorchWheel
 
 
@@ -29,12 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="mark the wheel with a build tag, for pins such as torch==2.11.0+cu128",
     )
+    source.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.out.exists() and not args.out.is_dir():
         raise ThreadfixError(f"{args.out} is not a folder.", "Choose another --out.")
-    path = _from_official_wheel(args)
+    path = source.run(args) if args.from_source else _from_official_wheel(args)
     if path is not None:
         say(f"Install it with:\n  pip install {shlex.quote(str(path))}")
         if args.keep_version:
@@ -44,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_official_wheel(args: argparse.Namespace) -> Path:
+    source.reject_options(args)
     manifest = Manifest.load()
     if args.wheel:
         wheel = TorchWheel.open(args.wheel)
