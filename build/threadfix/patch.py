@@ -69,16 +69,23 @@ def touched_paths(patches: Sequence[Patch]) -> list[str]:
 
 def apply_patches(patches: Sequence[Patch], files: Files, *, reverse: bool = False) -> Files:
     """Return `files` with every patch applied. Lines may have moved, but none may differ."""
+    ordered = list(reversed(patches) if reverse else patches)
     with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
-        root = Path(scratch)
-        write_files(root, files)
+        tree = Path(scratch, "tree")
+        tree.mkdir()
+        write_files(tree, files)
+        texts = {f"{number}.patch": patch.text for number, patch in enumerate(ordered)}
+        write_files(Path(scratch), texts)
         options = ["--whitespace=nowarn", *(["--reverse"] if reverse else [])]
-        for patch in reversed(patches) if reverse else patches:
-            result = Git(root).run("apply", *options, stdin=patch.text, check=False)
-            if result.returncode:
-                raise PatchError(
-                    f"the patch {patch.name} does not apply:\n"
-                    + tail(result.stderr.decode(errors="replace")),
-                    "Restore patches/ from git, and check that these sources are that release's.",
-                )
-        return read_files(root, sorted({*files, *touched_paths(patches)}))
+        result = Git(tree).run("apply", *options, *(f"../{name}" for name in texts), check=False)
+        if result.returncode == 0:
+            return read_files(tree, sorted({*files, *touched_paths(patches)}))
+    if len(ordered) > 1:  # One call is faster, but git does not say which patch it stopped at.
+        for patch in ordered:
+            files = apply_patches([patch], files, reverse=reverse)
+        return files
+    raise PatchError(
+        f"the patch {ordered[0].name} does not apply:\n"
+        + tail(result.stderr.decode(errors="replace")),
+        "Restore patches/ from git, and check that these sources are that release's.",
+    )

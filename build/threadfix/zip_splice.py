@@ -39,7 +39,8 @@ def splice(
     assert source.fp is not None
     with target.open("wb") as file:
         for span in spans:
-            _append(source.fp, span, file)
+            _append(source.fp, span, file.fileno())
+        file.seek(size)
         with zipfile.ZipFile(file, "w") as archive:
             archive.filelist.extend(kept)
             for name, content in added.items():
@@ -49,9 +50,12 @@ def splice(
                 archive.writestr(info, content)
 
 
-def _append(source: IO[bytes], span: range, target: IO[bytes]) -> None:
+def _append(source: IO[bytes], span: range, target: int) -> None:
     while span:
-        sent = target.write(os.pread(source.fileno(), min(len(span), 1 << 20), span.start))
+        try:
+            sent = os.sendfile(target, source.fileno(), span.start, len(span))
+        except OSError:  # Some file systems lack it. Any other error will recur here.
+            sent = os.write(target, os.pread(source.fileno(), min(len(span), 1 << 20), span.start))
         if not sent:
             raise ThreadfixError(f"{source.name} is truncated or damaged.", "Download it again.")
         span = span[sent:]

@@ -1,5 +1,6 @@
 """`build` from a wheel that is at hand."""
 
+import errno
 import hashlib
 import json
 import signal
@@ -82,6 +83,15 @@ def test_same_inputs_give_the_same_bytes_whatever_the_clock_says(tool, wheel):
     assert first.read_bytes() == Path("b", first.name).read_bytes()
 
 
+def test_file_system_without_sendfile(tool, wheel, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    expected = tool.succeeds("build", "--wheel", wheel).wheel.read_bytes()
+    monkeypatch.setattr("os.sendfile", unsupported)
+    assert tool.succeeds("build", "--wheel", wheel).wheel.read_bytes() == expected
+
+
 def test_no_bytes_of_replaced_members_remain(tool, wheel):
     built = tool.succeeds("build", "--wheel", wheel).wheel
     with zipfile.ZipFile(built) as archive:
@@ -132,7 +142,7 @@ def test_options_must_agree_with_the_wheel(tool, wheel, option):
 @pytest.mark.parametrize(
     ("old", "new", "saying"),
     [
-        (b" c = 3", b" c = 9", "does not apply"),
+        (b" c = 3", b" c = 9", "fx-make-the-flag-per-thread.patch does not apply"),
         (b'"thread"', b'"other"', "do not give the files that the manifest records"),
     ],
 )

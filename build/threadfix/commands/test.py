@@ -11,6 +11,7 @@ from threadfix.files import write_file
 from threadfix.manifest import Manifest
 from threadfix.process import attach
 from threadfix.project import checkout_root
+from threadfix.source.clone import PYTORCH_REPOSITORY
 from threadfix.suite import pytorch_tests
 from threadfix.suite.fork_tests import run_fork_tests
 from threadfix.suite.regressions import load_regressions
@@ -89,7 +90,7 @@ def _test_fork(manifest: Manifest, version: str, args: argparse.Namespace) -> li
 
 
 def _test_upstream(manifest: Manifest, version: str, args: argparse.Namespace) -> list[str]:
-    repository = args.repo or pytorch_tests.REPOSITORY
+    repository = args.repo or PYTORCH_REPOSITORY
     source = args.source or pytorch_tests.fetch_tests(manifest.release(version), repository)
     files = pytorch_tests.choose_files(source, args.file)
     with prepared(manifest, version, args.cuda, keep=not (args.all or args.discard)) as pair:

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -35,7 +36,8 @@ def export(manifest: Manifest, folder: Path) -> Release:
     tag = _base_tag(git)
     version = normalize_release(tag)
     commits = git.text("rev-list", "--reverse", f"{tag}..HEAD").split()
-    fresh = [_patch_of(git, commit) for commit in commits]
+    messages = git.text("log", "--reverse", "-z", "--format=%B", f"{tag}..HEAD").split("\0")
+    fresh = [_patch_of(git, *pair) for pair in zip(commits, messages, strict=False)]
     runs = [fix for fix, _ in groupby(patch.fix for patch in fresh)]
     if split := [fix for fix in runs if runs.count(fix) > 1]:
         raise ThreadfixError(f"the commits of the fix {split[0]} are not consecutive.", _REWORD)
@@ -54,6 +56,8 @@ def export(manifest: Manifest, folder: Path) -> Release:
 
     paths = touched_paths(fresh)
     change = Change(git.read(tag, paths), git.read("HEAD", paths))
+    if apply_patches(series[version], change.before) != change.after:
+        raise ThreadfixError("the commits cannot be written as plain patches.", _REWORD)
     release = replace(_release_facts(manifest, git, tag, version), files=change.hashes)
     releases = {**manifest.releases, version: release}
     names = _file_names(series)
@@ -88,8 +92,7 @@ def _base_tag(git: Git) -> str:
     return base
 
 
-def _patch_of(git: Git, commit: str) -> Patch:
-    message = git.text("log", "-1", "--format=%B", commit)
+def _patch_of(git: Git, commit: str, message: str) -> Patch:
     subject = message.partition("\n")[0]
     fixes = re.findall(r"^Fix: *([a-z0-9]+(?:-[a-z0-9]+)*) *$", message, re.MULTILINE)
     if len(fixes) != 1:
@@ -108,21 +111,14 @@ def _patch_of(git: Git, commit: str) -> Patch:
 def _choose(git: Git, commit: str, fresh: Patch, candidates: Sequence[Patch]) -> Patch:
     """An existing patch that says and does the same as the commit, or else its own."""
     paths = list(fresh.paths)
-    before, after = git.read(f"{commit}^", paths), git.read(commit, paths)
-
-    def reproduces(patch: Patch) -> bool:
-        try:
-            return apply_patches([patch], before) == after
-        except PatchError:
-            return False
-
-    def alike() -> Iterator[Patch]:
-        yield from (p for p in candidates if (p.message, p.paths) == (fresh.message, fresh.paths))
-        yield fresh
-
-    for patch in filter(reproduces, alike()):
-        return patch
-    raise ThreadfixError(f'"{fresh.subject}" cannot be written as a plain patch.', _REWORD)
+    for patch in candidates:
+        if patch.text == fresh.text:
+            return patch
+        if patch.paths == fresh.paths and patch.message == fresh.message:
+            with suppress(PatchError):
+                if apply_patches([patch], git.read(f"{commit}^", paths)) == git.read(commit, paths):
+                    return patch
+    return fresh
 
 
 def _release_facts(manifest: Manifest, git: Git, tag: str, version: str) -> Release:

@@ -18,8 +18,6 @@ from threadfix.progress import say
 from threadfix.suite.pytest_run import Run, start_pytest
 from threadfix.suite.venvs import Pair
 
-REPOSITORY = "https://github.com/pytorch/pytorch.git"
-
 FILES = (
     "test_fx.py",
     "test_proxy_tensor.py",
