@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# mypy --strict, on the tool and on the scripts in ci/.
+# mypy --strict, on all of the project's Python but the tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -127,7 +127,11 @@ def stock_repository(folder, version):
 def patched_repository(folder, version):
     """All releases get the fix `flag`, in two commits. 2.9.0 needs `guard` and goes without."""
     stock_repository(folder, version)
-    commit(folder, "Add thread state\n\nFix: flag", {STATE: b"local = True\n"})
+    commit(
+        folder,
+        "Add thread state\n\nStatus: Unfixed in\nevery release.\nFix: flag",
+        {STATE: b"local = True\n"},
+    )
     message = "[fx] Make the flag per thread\n\nThreads saw each other's flag.\n\nFix: flag"
     commit_edit(folder, message, TRACE, b'"shared"', b'"thread"')
     if version != "2.9.0":

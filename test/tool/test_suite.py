@@ -149,6 +149,7 @@ def test_bench_passes_options_and_status_through(tool, root):
 
 def test_pair_is_one_install_and_is_discarded(tool, fork, index, wheel, empty_cache, monkeypatch):
     monkeypatch.setattr(venvs, "REQUIREMENTS", ())
+    monkeypatch.setattr(venvs, "WORKLOAD_REQUIREMENTS", ())
     index.publish(wheel)
     code = "from torch.fx._symbolic_trace import flag; print(flag)"
     with venvs.prepared(Manifest.load(fork), "2.10.0", keep=False) as pair:

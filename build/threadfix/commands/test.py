@@ -15,10 +15,7 @@ from threadfix.source.clone import PYTORCH_REPOSITORY
 from threadfix.suite import pytorch_tests
 from threadfix.suite.fork_tests import run_fork_tests
 from threadfix.suite.regressions import load_regressions
-from threadfix.suite.venvs import Pair, prepared
-
-DEFAULT_RELEASE = "2.10.0"  # What `build --cuda 12.8` gives.
-SLOW_RELEASES = ("2.11.0", "2.16.0")  # Where --all runs the workloads' slow modes.
+from threadfix.suite.venvs import DEFAULT_RELEASE, SLOW_RELEASES, Pair, prepared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     releases.add_argument(
         "--all", action="store_true", help="every release in turn, with the slow workloads"
+    )
+    parser.add_argument(
+        "--slow", action="store_true", help="the workloads' slow modes, on any release"
     )
     parser.add_argument("--cuda", metavar="VERSION", help="default: that of the PyPI wheel")
     parser.add_argument(
@@ -77,7 +77,8 @@ def _test_fork(manifest: Manifest, version: str, args: argparse.Namespace) -> li
     root = checkout_root()
     load_regressions(root, manifest)  # A mistake there should not wait for the downloads.
     with prepared(manifest, version, args.cuda, keep=not (args.all or args.discard)) as pair:
-        result = run_fork_tests(root, manifest, pair, slow=args.all and version in SLOW_RELEASES)
+        slow = args.slow or (args.all and version in SLOW_RELEASES)
+        result = run_fork_tests(root, manifest, pair, slow=slow)
     _report(args.report, f"{version}.json", pair, result.to_json())
     patched = result.patched
     print(f"Regression tests that fail on stock {version}: {result.stock.count('failed')}")

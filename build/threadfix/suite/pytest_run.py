@@ -56,6 +56,7 @@ def start_pytest(
             **RUN_ENVIRONMENT,
             "PYTHONPATH": str(_PLUGINS),
             "PYTEST_ADDOPTS": None,
+            "PYTORCH_PRINT_REPRO_ON_FAILURE": "0",  # It would bury the end of each traceback.
             "THREADFIX_OUTCOMES": str(outcomes),
             # A hit in a cache from an earlier run would skip the compile that is under test.
             "TORCHINDUCTOR_CACHE_DIR": str(Path(scratch, "inductor")),

@@ -29,11 +29,15 @@ from threadfix.repack import patch_official_wheel
 from threadfix.request import Request, resolve, running_python
 from threadfix.series import Series
 
+DEFAULT_RELEASE = "2.10.0"  # What `build --cuda 12.8` gives.
+SLOW_RELEASES = ("2.11.0", "2.16.0")  # Where --all runs the workloads' slow modes.
+
+# The Llama workloads run on those three releases, and skip on the others for lack of this.
+WORKLOAD_REQUIREMENTS = ("transformers",)
 REQUIREMENTS = (
     "pytest<9",  # PyTorch's own conftest.py does not load in 9.
     *("pytest-timeout", "expecttest", "numpy"),
     "setuptools",  # Inductor's C++ backend imports it, and not every release declares it.
-    "transformers",  # For test/workloads.
     *("hypothesis", "parameterized"),  # For PyTorch's own tests.
 )
 
@@ -82,7 +86,9 @@ def prepared(
 def _install(request: Request, series: Series, home: Path) -> None:
     """Install the patched wheel, as a user would, unless that one is there already."""
     venv = home / "patched"
-    wanted = json.dumps([__version__, sys.version, REQUIREMENTS, patch_hashes(series)]).encode()
+    with_workloads = request.version in (DEFAULT_RELEASE, *SLOW_RELEASES)
+    packages = [*REQUIREMENTS, *(WORKLOAD_REQUIREMENTS if with_workloads else ())]
+    wanted = json.dumps([__version__, sys.version, packages, patch_hashes(series)]).encode()
     if read_files(home, ["installed.json"]).get("installed.json") == wanted:
         return
     (home / "installed.json").unlink(missing_ok=True)
@@ -96,17 +102,9 @@ def _install(request: Request, series: Series, home: Path) -> None:
         uv = [sys.executable, "-I", "-m", "uv", "--cache-dir", scratch]
         env = settings_for_uv()
         run([*uv, "venv", "--allow-existing", "--python", sys.executable, venv], cwd=home, env=env)
+        install = ["pip", "install", "--reinstall-package=torch", "--no-compile-bytecode"]
         run(
-            [
-                *uv,
-                "pip",
-                "install",
-                "--python",
-                venv,
-                "--reinstall-package=torch",
-                wheel,
-                *REQUIREMENTS,
-            ],
+            [*uv, *install, "--python", venv, wheel, *packages],
             cwd=home,
             env={**env, "UV_LINK_MODE": "hardlink"},
             hint="This needs a package index and about 8 GB of disk.",

@@ -14,6 +14,9 @@ from threadfix.suite.regressions import RegressionClass
 from threadfix.upstream.slicing import sibling_modules, slice_tests
 from threadfix.wheel import TorchWheel
 
+# Each with any further lines, up to the next trailer or the end of its paragraph.
+_OUR_TRAILERS = re.compile(r"^(?:Status|Fix): .*\n(?:(?![\w-]+: ).+\n)*", re.MULTILINE)
+
 
 def goes_upstream(cls: RegressionClass) -> bool:
     """The workloads' tests run our examples, which PyTorch's tree does not have."""
@@ -40,7 +43,7 @@ def make_patches(
             for patch in patches:
                 git.run("apply", "--whitespace=nowarn", stdin=patch.text, hint=hint)
             write_files(tree, _test_files(root, classes, fixes[:count]))
-            git.commit_all(re.sub(r"(?m)^Fix: .*\n", "", patches[0].message), author)
+            git.commit_all(_OUR_TRAILERS.sub("", patches[0].message), author)
         git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{len(fixes)}")
         files = read_files(out, sorted(path.name for path in out.iterdir()))
     for name, text in files.items():
