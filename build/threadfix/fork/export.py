@@ -21,7 +21,7 @@ from threadfix.version_file import VERSION_FILE, VersionFile
 
 # Less than git's 3, so that a nearby change upstream less often forces a release to have its
 # own copy of a patch. The manifest's hashes catch a hunk that lands in the wrong place.
-CONTEXT_LINES = 2
+CONTEXT_LINES = 1
 
 _FORMAT_PATCH = (
     *("format-patch", "--stdout", "--zero-commit", "--no-signature", "--no-stat", "--no-renames"),
