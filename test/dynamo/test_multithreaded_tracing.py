@@ -1,0 +1,311 @@
+# Owner(s): ["module: dynamo"]
+
+import io
+import math
+import unittest
+
+from thread_test_utils import (
+    CountingBackend,
+    Gate,
+    Hooked,
+    on_autograd_thread,
+    ThreadTestCase,
+)
+
+import torch
+import torch._inductor
+import torch.fx.traceback as fx_traceback
+from torch._export import non_strict_utils
+from torch.fx import symbolic_trace
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode, TorchDispatchMode
+from torch.utils._pytree import register_pytree_node
+
+
+LEAF_CALL = ["placeholder", "call_module", "output"]
+
+
+def operations(gm):
+    return [node.op for node in gm.graph.nodes]
+
+
+def module_methods():
+    return [vars(torch.nn.Module)[name] for name in ("__call__", "__getattr__")]
+
+
+def export(model):
+    return torch.export.export(model, (torch.ones(4),), strict=False)
+
+
+class TakingTurnsTests(ThreadTestCase):
+    def overlap(self, run):
+        gates = Gate(), Gate()
+        a, b = (Hooked(gate.hold) for gate in gates)
+        methods = module_methods()
+        results = self.crossed(lambda: run(a), gates[0], lambda: run(b), gates[1])
+        self.assertTrue(module_methods() == methods, "nn.Module was left patched")
+        return zip((a, b), results)
+
+    def test_two_symbolic_traces(self):
+        for _, gm in self.overlap(symbolic_trace):
+            self.assertEqual(operations(gm), LEAF_CALL)
+
+    def test_tracer_made_during_other_threads_trace_wraps_math(self):
+        tracer = self.during_trace(torch.fx.Tracer, may_wait=True)
+        graph = tracer.trace(lambda x: math.sqrt(x))
+        self.assertEqual([node.target for node in graph.nodes][1], math.sqrt)
+
+    def test_two_make_fx_traces(self):
+        x = torch.ones(4)
+        for model, gm in self.overlap(lambda model: make_fx(model)(x)):
+            self.assertEqual(gm(x), model(x))
+
+    def test_two_exports(self):
+        def state():
+            return torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, max
+
+        before, x = state(), torch.ones(4)
+        for model, program in self.overlap(export):
+            self.assertEqual(program.module()(x), model(x))
+        self.assertTrue(state() == before)
+
+    def test_two_inductor_compiles(self):
+        gates, x = (Gate(), Gate()), torch.randn(4, 4)
+
+        def compile_product(gate):
+            def hold(x):
+                if proxy_tensor.get_proxy_mode() is not None:
+                    gate.hold()
+                return x
+
+            graph = torch.fx.Graph()
+            held = graph.call_function(hold, (graph.placeholder("x"),))
+            graph.output((graph.call_function(torch.mm, (held, held)),))
+            gm = torch.fx.GraphModule(torch.nn.Module(), graph)
+            with torch._functorch.config.patch(enable_autograd_cache=False):
+                return torch._inductor.compile(gm, [x], {"compile_threads": 1})
+
+        first, second = (lambda gate=gate: compile_product(gate) for gate in gates)
+        for compiled in self.crossed(first, gates[0], second, gates[1]):
+            self.assertEqual(compiled(x)[0], x @ x)
+
+    def test_compile_leaves_other_threads_trace_alone(self):
+        entered, tracing, compiling = Gate(), Gate(), Gate()
+        hold = entered.in_call()
+
+        @torch.compile(backend=compiling.backend)
+        def fn(x):
+            hold()
+            return x.sin()
+
+        caller = self.start(lambda: fn(torch.ones(4)), entered)
+        tracer = self.start(lambda: symbolic_trace(Hooked(tracing.hold)), tracing)
+        entered.open()
+        caller.settle()
+        tracing.open()
+        traced = operations(tracer.result())
+        compiling.open()
+        caller.join()
+        self.assertEqual(traced, LEAF_CALL, "traced into the leaf module")
+        self.assertEqual(caller.result(), torch.ones(4).sin())
+
+
+class ModulePatchTests(ThreadTestCase):
+    def test_eager_module_during_other_threads_trace(self):
+        model, x = torch.nn.Linear(4, 4), torch.ones(4)
+        self.assertEqual(self.during_trace(lambda: model(x)), model(x))
+
+    def test_parameter_during_other_threads_trace_of_its_module(self):
+        gate = Gate()
+        model = Hooked(gate.hold)
+        gm, weight = self.during(
+            lambda: symbolic_trace(model), gate, lambda: model.linear.weight
+        )
+        self.assertIs(type(weight), torch.nn.Parameter)
+        self.assertEqual(operations(gm), LEAF_CALL)
+
+    def test_compile_does_not_touch_the_class(self):
+        seen = self.during_compile(module_methods)
+        self.assertTrue(seen == module_methods(), "nn.Module was patched")
+
+    def test_guards_on_module_methods_pass(self):
+        class Layer(torch.nn.Linear):
+            def __call__(self, x):
+                return super().__call__(x).relu()
+
+            def __getattr__(self, name):
+                return super().__getattr__(name)
+
+        layer, backend, x = Layer(4, 4), CountingBackend(), torch.ones(4)
+        compiled = torch.compile(lambda x: layer(x), backend=backend, fullgraph=True)
+        expected = compiled(x)
+        for during in (self.during_compile, self.during_trace, self.during_export):
+            self.assertEqual(during(lambda: compiled(x)), expected)
+        self.assertEqual((backend.compiles, backend.runs), (1, 4))
+
+    def test_make_fx_inside_a_trace_keeps_its_module_calls(self):
+        inner, x = torch.nn.Linear(4, 4), torch.ones(4)
+        graphs = []
+        gm = symbolic_trace(Hooked(lambda: graphs.append(make_fx(inner)(x))))
+        self.assertEqual(operations(gm), LEAF_CALL)
+        self.assertEqual(graphs[0](x), inner(x))
+
+
+class CurrentTracerTests(ThreadTestCase):
+    def test_other_threads_tracer_is_not_current(self):
+        seen = self.during_compile(lambda: proxy_tensor._CURRENT_MAKE_FX_TRACER)
+        self.assertIsNone(seen, "the tracer leaked")
+
+    def test_other_threads_patcher_is_not_current(self):
+        seen = self.during_trace(lambda: torch.fx._symbolic_trace.CURRENT_PATCHER)
+        self.assertIsNone(seen, "the patcher leaked")
+
+
+class GraphModuleModeTests(ThreadTestCase):
+    def test_module_built_during_other_threads_compile_is_not_lazy(self):
+        from torch.fx._lazy_graph_module import _get_graph_module_cls
+
+        self.assertIs(self.during_compile(_get_graph_module_cls), torch.fx.GraphModule)
+
+    def test_module_built_during_other_threads_compile_can_be_compiled(self):
+        graph, backend = symbolic_trace(lambda x: x.sin()).graph, CountingBackend()
+        gm = self.during_compile(lambda: torch.fx.GraphModule(torch.nn.Module(), graph))
+
+        # Skipping the caller leaves it to Dynamo to pick up the frame of forward.
+        @torch.compiler.disable(recursive=False)
+        def call(x):
+            return gm.forward(x)
+
+        torch.compile(lambda x: call(x), backend=backend)(torch.ones(4))
+        self.assertEqual(backend.runs, 1, "the call ran uncompiled")
+
+
+class NodeMetaTests(ThreadTestCase):
+    def test_stack_trace_stays_in_its_thread(self):
+        gate = Gate()
+
+        def mark():
+            with fx_traceback.preserve_node_meta():
+                fx_traceback.set_stack_trace(["from the other thread"])
+                gate.hold()
+
+        _, gm = self.during(mark, gate, lambda: symbolic_trace(lambda x: x + 1))
+        self.assertNotIn("from the other thread", str([n.meta for n in gm.graph.nodes]))
+
+    @unittest.skipUnless(hasattr(fx_traceback, "annotate"), "needs annotate")
+    def test_annotations_can_overlap(self):
+        gates = Gate(), Gate()
+
+        def annotate(index):
+            with fx_traceback.annotate({"index": index}):
+                gates[index].hold()
+                return fx_traceback.get_current_meta().get("custom")
+
+        seen = self.crossed(
+            lambda: annotate(0), gates[0], lambda: annotate(1), gates[1]
+        )
+        self.assertEqual(seen, ({"index": 0}, {"index": 1}), "an annotation leaked")
+
+    def test_meta_follows_backward(self):
+        with fx_traceback.preserve_node_meta():
+            fx_traceback.set_stack_trace(["mine"])
+            self.assertEqual(on_autograd_thread(fx_traceback.format_stack), ["mine"])
+        self.assertNotIn("stack_trace", fx_traceback.get_current_meta())
+
+    def test_reading_the_state_does_not_break_the_graph(self):
+        def fn(x):
+            return x + 1 if fx_traceback.has_preserved_node_meta() else x - 1
+
+        if "torch.fx.traceback" not in torch._dynamo.trace_rules.MOD_INLINELIST:
+            self.skipTest("Dynamo does not trace torch.fx.traceback")
+        compiled = torch.compile(fn, backend="eager", fullgraph=True)
+        self.assertEqual(compiled(torch.ones(1)), torch.zeros(1))
+
+
+class DispatchModeFlagTests(ThreadTestCase):
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    def hold_in_mode(self, gate):
+        with self.Mode():
+            gate.hold()
+
+    def test_other_threads_mode_does_not_stop_a_compile(self):
+        gate, backend = Gate(), CountingBackend()
+        compiled = torch.compile(lambda x: x.sin(), backend=backend)
+
+        def call():
+            self.assertFalse(is_in_torch_dispatch_mode(), "the flag leaked")
+            compiled(torch.ones(4))
+
+        self.during(lambda: self.hold_in_mode(gate), gate, call)
+        self.assertEqual(backend.runs, 1)
+
+    def test_modes_can_overlap(self):
+        a, b = Gate(), Gate()
+        self.crossed(lambda: self.hold_in_mode(a), a, lambda: self.hold_in_mode(b), b)
+        self.assertFalse(is_in_torch_dispatch_mode(), "the flag leaked")
+
+    def test_flag_follows_backward(self):
+        with self.Mode():
+            self.assertTrue(on_autograd_thread(is_in_torch_dispatch_mode))
+
+
+@unittest.skipUnless(
+    hasattr(non_strict_utils, "_override_builtin_ops"), "export leaves builtins alone"
+)
+class ExportBuiltinTests(ThreadTestCase):
+    def test_pow_during_other_threads_export(self):
+        self.assertIs(type(self.during_export(lambda: math.pow(2, 3))), float)
+
+    def test_max_during_other_threads_export(self):
+        small, large = torch.zeros(()), torch.ones(())
+        self.assertIs(self.during_export(lambda: max(small, large)), large)
+
+    def test_exporting_thread_keeps_the_overrides(self):
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return max(x, -x)
+
+        x = torch.tensor([1.0, -2.0, 3.0, -4.0])
+        self.assertEqual(export(Model()).module()(x), x.abs())
+
+
+class ExportLoadTests(ThreadTestCase):
+    def test_two_loads_can_overlap(self):
+        class Box:
+            def __init__(self, content):
+                self.content = content
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return Box(x.sin())
+
+        gates = []
+        register_pytree_node(
+            Box,
+            lambda box: ([box.content], None),
+            lambda leaves, context: Box(*leaves),
+            serialized_type_name="test_multithreaded_tracing.Box",
+            to_dumpable_context=lambda context: "",
+            from_dumpable_context=lambda text: gates[0].hold() if gates else None,
+        )
+        self.addCleanup(torch.utils._pytree._deregister_pytree_node, Box)
+        file = io.BytesIO()
+        torch.export.save(export(Model()), file)
+
+        def load():
+            return torch.export.load(io.BytesIO(file.getvalue()))
+
+        gates.append(Gate())
+        x = torch.randn(4)
+        for program in self.during(load, gates[0], load, may_wait=True):
+            self.assertEqual(program.module()(x).content, x.sin())
+
+
+if __name__ == "__main__":
+    from torch._dynamo.test_case import run_tests
+
+    run_tests()

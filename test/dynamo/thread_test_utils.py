@@ -1,0 +1,263 @@
+# Owner(s): ["module: dynamo"]
+"""
+Helpers that force threads into a chosen interleaving.
+
+A test holds one thread at a Gate and lets another run until it is done, is held at a
+gate of its own, or has to wait for the compile lock. Nothing depends on timing: the
+timeouts only turn a hang into a failure.
+"""
+
+import threading
+from unittest import mock
+
+import torch
+import torch._dynamo.test_case
+from torch._dynamo import convert_frame
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+
+TIMEOUT = 240
+
+_progress = threading.Condition()
+
+
+def _report(**state):
+    with _progress:
+        vars(threading.current_thread()).update(state)
+        _progress.notify_all()
+
+
+class Gate:
+    """Holds the first thread that passes, until it is opened."""
+
+    def __init__(self):
+        self.reached = False
+        self._opened = threading.Event()
+
+    def hold(self):
+        if not self.reached:
+            self.reached = True
+            _report(held_at=self)
+            if not self._opened.wait(TIMEOUT):
+                raise TimeoutError("the gate was never opened")
+
+    def open(self):
+        self._opened.set()
+
+    def is_open(self):
+        return self._opened.is_set()
+
+    def backend(self, gm, example_inputs):
+        """A backend that holds its compile."""
+        self.hold()
+        return gm.forward
+
+    def in_aot_trace(self):
+        """An identity for compiled code that holds AOTAutograd's FX trace of it."""
+
+        def hold_in_trace(x):
+            if get_proxy_mode() is not None:
+                self.hold()
+            return x.clone()
+
+        return torch.compiler.allow_in_graph(hold_in_trace)
+
+    def in_call(self):
+        """A function for compiled code that breaks the graph and holds the call."""
+        return torch.compiler.disable(lambda: self.hold())
+
+
+class Worker(threading.Thread):
+    def __init__(self, fn):
+        super().__init__(daemon=True)
+        self.fn = fn
+        self.value = self.error = self.held_at = None
+        self.done = self.waiting_for_lock = self.waited_for_lock = False
+        self.start()
+
+    def run(self):
+        try:
+            self.value = self.fn()
+        except BaseException as error:
+            self.error = error
+        finally:
+            _report(done=True)
+
+    def settle(self):
+        """Wait until this thread can get no further by itself."""
+
+        def is_stuck():
+            is_held = self.held_at is not None and not self.held_at.is_open()
+            return self.done or is_held or self.waiting_for_lock
+
+        with _progress:
+            if not _progress.wait_for(is_stuck, TIMEOUT):
+                raise TimeoutError("the thread made no progress")
+        return self
+
+    def result(self, timeout=TIMEOUT):
+        self.join(timeout)
+        if self.is_alive():
+            raise TimeoutError("the thread is deadlocked")
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+def in_thread(fn):
+    return Worker(fn).result()
+
+
+def on_autograd_thread(fn):
+    """Call fn from one of autograd's own threads, which a deep backward() reaches."""
+    caller, results = threading.get_ident(), []
+
+    def descend(grad=None):
+        if threading.get_ident() != caller:
+            results.append(fn())
+            return
+        with torch.enable_grad():
+            leaf = torch.ones((), requires_grad=True)
+            leaf.register_hook(descend)
+            (leaf * 2).backward()
+
+    descend()
+    return results[0]
+
+
+def run_forward(gm, example_inputs):
+    # A lazy forward that is looked up only once goes through Module.__call__ each time.
+    return lambda *args: gm.forward(*args)
+
+
+class CountingBackend:
+    """Counts the graphs that it compiles, and the calls of them."""
+
+    def __init__(self, inner=run_forward):
+        self.inner = inner
+        self.compiles = self.runs = 0
+
+    def __call__(self, gm, example_inputs):
+        compiled = self.inner(gm, example_inputs)
+        self.compiles += 1
+
+        def run(*args):
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+
+class Hooked(torch.nn.Module):
+    """Calls a hook, then a submodule."""
+
+    def __init__(self, hook):
+        super().__init__()
+        self.hook = hook
+        self.linear = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        self.hook()
+        return self.linear(x)
+
+
+def _reporting(acquire):
+    def reporting_acquire(blocking=True):
+        if acquire(blocking=False):
+            return True
+        if not blocking:
+            return False
+        _report(waiting_for_lock=True, waited_for_lock=True)
+        try:
+            return acquire()
+        finally:
+            _report(waiting_for_lock=False)
+
+    return reporting_acquire
+
+
+class _ReportingRLock:
+    def __init__(self):
+        lock = threading.RLock()
+        self.acquire, self.release = _reporting(lock.acquire), lock.release
+
+    def __enter__(self):
+        self.acquire()
+
+    def __exit__(self, *exc_info):
+        self.release()
+
+
+class ThreadTestCase(torch._dynamo.test_case.TestCase):
+    def setUp(self):
+        super().setUp()
+        # The first FakeTensorMode must not belong to a thread that exits.
+        with FakeTensorMode():
+            pass
+        lock = convert_frame.compile_lock
+        if isinstance(lock, type(threading.RLock())):
+            patch = mock.patch.object(convert_frame, "compile_lock", _ReportingRLock())
+        else:
+            patch = mock.patch.object(lock, "acquire", _reporting(lock.acquire))
+        patch.start()
+        self._stop_reporting = patch.stop
+
+    def tearDown(self):
+        self._stop_reporting()
+        super().tearDown()
+
+    def start(self, fn, gate):
+        """Run fn in a thread, up to the gate."""
+        self.addCleanup(gate.open)
+        worker = Worker(fn).settle()
+        if worker.held_at is not gate:
+            worker.result()
+            self.fail("the thread did not reach the gate")
+        return worker
+
+    def during(self, first, gate, second, *, may_wait=False):
+        """Run second while first is held at the gate, and return both results."""
+        a = self.start(first, gate)
+        b = Worker(second).settle()
+        gate.open()
+        a.join(TIMEOUT)
+        results = b.result(), a.result()
+        if not may_wait:
+            self.assertFalse(b.waited_for_lock, "waited for the compile lock")
+        return results[::-1]
+
+    def crossed(self, first, first_gate, second, second_gate):
+        """First enters, second enters or waits its turn, first leaves, second leaves."""
+        a = self.start(first, first_gate)
+        b = Worker(second).settle()
+        first_gate.open()
+        a.join(TIMEOUT)
+        second_gate.open()
+        b.join(TIMEOUT)
+        results = a.result(), b.result()
+        self.assertTrue(second_gate.reached)
+        return results
+
+    def during_trace(self, fn, **kwargs):
+        gate = Gate()
+        model = Hooked(gate.hold)
+        return self.during(lambda: torch.fx.symbolic_trace(model), gate, fn, **kwargs)[
+            1
+        ]
+
+    def during_compile(self, fn, **kwargs):
+        """Run fn while another thread's compile is inside AOTAutograd's trace."""
+        gate = Gate()
+        hold = gate.in_aot_trace()
+        compiled = torch.compile(lambda x: hold(x).cos(), backend="aot_eager")
+        return self.during(lambda: compiled(torch.ones(4)), gate, fn, **kwargs)[1]
+
+    def during_export(self, fn, **kwargs):
+        gate = Gate()
+        model = Hooked(gate.hold)
+
+        def export():
+            return torch.export.export(model, (torch.ones(4),), strict=False)
+
+        return self.during(export, gate, fn, **kwargs)[1]
