@@ -1,0 +1,103 @@
+"""Counts what goes wrong when threads compile, for the examples and the benchmark."""
+
+from __future__ import annotations
+
+import json
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
+
+FAULTS = ("errors", "mismatches", "repeated_masks", "uncompiled_calls", "extra_graphs")
+
+
+def configure_compiler() -> None:
+    """Allow a graph per shape, and make every compile a real one: cache hits hide races."""
+    torch._dynamo.config.cache_size_limit = 64
+    torch._inductor.config.fx_graph_cache = False
+    torch._functorch.config.enable_autograd_cache = False
+
+
+class Tally:
+    """Counters that any thread may add to."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+        self._masks: set[bytes] = set()
+        self._thread = threading.local()
+        self._backends: dict[str, Callable[..., Any]] = {}
+
+    def add(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self.counts[name] += amount
+
+    def add_mask(self, dropped: torch.Tensor) -> None:
+        """Record a dropout mask that is too long to come up twice by chance."""
+        mask = bytes((dropped != 0).flatten().tolist())
+        with self._lock:
+            self.counts["repeated_masks"] += mask in self._masks
+            self._masks.add(mask)
+
+    def compare(self, got: torch.Tensor, expected: torch.Tensor) -> None:
+        self.add("mismatches", not torch.allclose(got, expected, rtol=1e-3, atol=1e-4))
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Count an exception and go on, showing the first few."""
+        try:
+            yield
+        except Exception:
+            self.add("errors")
+            if self.counts["errors"] <= 3:
+                traceback.print_exc()
+
+    def compile(self, fn: Callable[..., Any], backend: str, **options: Any) -> Callable[..., Any]:
+        """torch.compile, counting its graphs and the calls in which none of them ran."""
+        with self._lock:
+            # Dynamo shares graphs only between equal backends.
+            counting = self._backends.setdefault(backend, self._counting(backend))
+        compiled = torch.compile(fn, backend=counting, dynamic=False, **options)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._thread.ran_graph = False
+            result = compiled(*args, **kwargs)
+            self.add("uncompiled_calls", not self._thread.ran_graph)
+            return result
+
+        return call
+
+    def _counting(self, name: str) -> Callable[..., Any]:
+        def backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+            graph = torch._dynamo.lookup_backend(name)(gm, example_inputs)
+            self.add("graphs")
+
+            def run(*args: Any) -> Any:
+                self._thread.ran_graph = True
+                return graph(*args)
+
+            return run
+
+        return backend
+
+    def add_serial_run(self, serial: Tally) -> None:
+        """Hold this run against the same work done on one thread."""
+        self.add("extra_graphs", max(0, self.counts["graphs"] - serial.counts["graphs"]))
+        self.add("errors", serial.counts["errors"])
+
+    def report(self, details: Mapping[str, object]) -> NoReturn:
+        """Print the result as one line of JSON, and exit 0 only if nothing went wrong."""
+        faults = {name: self.counts[name] for name in FAULTS}
+        ok = not any(faults.values())
+        print(
+            json.dumps({"ok": ok, "torch": torch.__version__, **self.counts, **faults, **details})
+        )
+        sys.exit(0 if ok else 1)

@@ -1,0 +1,68 @@
+"""Runs the examples, each of which checks itself against a serial run."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import unittest
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+slow = unittest.skipUnless(
+    os.environ.get("THREADFIX_SLOW_TESTS"), "set THREADFIX_SLOW_TESTS=1"
+)
+needs_transformers = unittest.skipUnless(
+    importlib.util.find_spec("transformers"), "needs transformers"
+)
+
+
+def run_example(name, *args):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / name, *args],
+        capture_output=True,
+        text=True,
+        timeout=1800,
+    )
+    assert done.returncode == 0, (
+        f"exit {done.returncode}\n{done.stdout}\n{done.stderr[-4000:]}"
+    )
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["ok"] and result["graphs"] > 0
+    return result
+
+
+class DrafterTests(unittest.TestCase):
+    def test_three_threads(self):
+        run_example("drafter.py")
+
+    @slow
+    def test_three_threads_with_inductor(self):
+        run_example("drafter.py", "--backend", "inductor")
+
+
+@needs_transformers
+class SteadyServerTests(unittest.TestCase):
+    def test_steady_traffic(self):
+        assert run_example("llama_server.py", "steady")["requests"] > 3
+
+    @slow
+    def test_steady_traffic_with_inductor(self):
+        run_example("llama_server.py", "steady", "--backend", "inductor")
+
+
+@needs_transformers
+class BurstServerTests(unittest.TestCase):
+    def test_bursts(self):
+        assert run_example("llama_server.py", "burst")["requests"] == 25
+
+    @slow
+    def test_bursts_with_inductor(self):
+        run_example("llama_server.py", "burst", "--backend", "inductor")
+
+
+class StressTests(unittest.TestCase):
+    def test_mixed_work(self):
+        seconds = os.environ.get("THREADFIX_STRESS_SECONDS", "10")
+        assert run_example("stress.py", "--seconds", seconds)["rounds"] > 0
