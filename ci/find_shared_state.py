@@ -96,8 +96,8 @@ def classify(node: ast.AST, shared: set[str], rebound: set[str]) -> tuple[str, s
         if target.partition(".")[0] in shared:
             return "config" if CONFIG.search(target) else "attribute", target
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, (ast.Store, ast.Del)):
-        if dotted(node.value) in ("os.environ", "sys.modules"):
-            return "native", dotted(node.value)
+        target = dotted(node.value)
+        return ("native", target) if target in ("os.environ", "sys.modules") else None
     if isinstance(node, ast.Call):
         callee = dotted(node.func)
         if NATIVE_SETTERS.search(callee):
@@ -120,9 +120,10 @@ def scan_scope(scope: ast.AST, path: str, name: str, inherited: set[str]) -> Ite
     for node in nodes:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             yield from scan_scope(node, path, f"{name}.{node.name}".lstrip("."), shared)
-        elif runs_later and isinstance(node, ast.expr):
-            if found := classify(node, shared, rebound):
-                yield Finding(found[0], path, name, found[1], node.lineno)
+        elif (
+            runs_later and isinstance(node, ast.expr) and (found := classify(node, shared, rebound))
+        ):
+            yield Finding(found[0], path, name, found[1], node.lineno)
 
 
 def scan(root: Path) -> list[Finding]:

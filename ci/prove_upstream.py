@@ -2,7 +2,7 @@
 
 The patches must apply with `git am` to a repository of the release's files. With each commit,
 the test classes that it adds must pass. With its tests alone, on top of the commits before it,
-each that regressions.toml lists must fail.
+at least one must fail, and so must each that regressions.toml lists.
 """
 
 import argparse
@@ -53,20 +53,22 @@ def prove(
             git.run("am", "--keep-non-patch", patch.absolute())
             own = [cls for cls in classes if cls.fix == fix and goes_upstream(cls)]
             expected = [failure for cls in own for failure in cls.failures_on(pair.request.version)]
-            if expected:
-                shutil.copytree(git.folder / "test", folder / "test", dirs_exist_ok=True)
-                without = pytest(f"{fix}.without.log", "--fork-each", *(f.test for f in expected))
+            selection = [f"{cls.path}::{cls.name}" for cls in own]
+            if not selection:
+                yield f"{patch.name}: it has no tests"
+                return
+            shutil.copytree(git.folder / "test", folder / "test", dirs_exist_ok=True)
+            without = pytest(f"{fix}.without.log", "--fork-each", *selection)
             changed = git.text("diff", "--name-only", "HEAD^", "HEAD").splitlines()
             for path in filter(is_python_file, changed):
                 write_file(site / path, (git.folder / path).read_bytes())
                 for cached in (site / path).parent.glob(f"__pycache__/{Path(path).stem}.*"):
                     cached.unlink()
-            if not expected:
+            if not without.count("failed"):
                 yield f"{patch.name}: no test shows that it is needed"
-                continue
-            fixed = pytest(f"{fix}.with.log", *(f"{cls.path}::{cls.name}" for cls in own))
+            fixed = pytest(f"{fix}.with.log", *selection)
             print(
-                f"{patch.name}: {without.count('failed')} of {len(expected)} fail without it; "
+                f"{patch.name}: {without.count('failed')} fail without it; "
                 f"with it {fixed.count('passed')} pass, {fixed.count('failed', 'crashed')} fail, "
                 f"{fixed.count('skipped')} skip",
                 flush=True,
