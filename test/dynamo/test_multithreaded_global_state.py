@@ -102,7 +102,7 @@ class RandomGeneratorTests(ThreadTestCase):
             random.seed(0)
             expected = random.random(), random.random()
             random.seed(0)
-            out = compile_with(lambda: None, lambda x: x * random.random())
+            out = compile_with(lambda: None, lambda x: x * random.uniform(0, 1))
             self.assertEqual(
                 (out[0].item(), random.random()), expected, atol=1e-6, rtol=0
             )

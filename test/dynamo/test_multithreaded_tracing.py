@@ -292,7 +292,6 @@ class ExportLoadTests(ThreadTestCase):
             to_dumpable_context=lambda context: "",
             from_dumpable_context=lambda text: gates[0].hold() if gates else None,
         )
-        self.addCleanup(torch.utils._pytree._deregister_pytree_node, Box)
         file = io.BytesIO()
         torch.export.save(export(Model()), file)
 
