@@ -1,6 +1,7 @@
 # Owner(s): ["module: dynamo"]
 
 import contextlib
+import queue
 import unittest
 
 from thread_test_utils import (
@@ -9,6 +10,7 @@ from thread_test_utils import (
     in_thread,
     on_autograd_thread,
     ThreadTestCase,
+    Worker,
 )
 
 import torch
@@ -245,32 +247,42 @@ class StanceTests(ThreadTestCase):
 
 class SkipGuardSwitchTests(ThreadTestCase):
     def test_running_call_keeps_its_guards(self):
-        gates, settings, x = {}, {"factor": 2}, torch.ones(1)
-        hold = torch.compiler.disable(lambda name: gates and gates[name].hold())
+        gates, settings, x = [], {"factor": 2}, torch.ones(1)
+        hold = torch.compiler.disable(lambda: gates and gates[0].hold())
+        # Not a Gate: a disabled function may set the switch back as it returns.
+        entered, resume = queue.SimpleQueue(), queue.SimpleQueue()
 
         @torch.compile(backend="eager", dynamic=False)
         def scale(x):
-            hold("scale")
+            entered.put(None)
+            resume.get()
             return x * settings["factor"]
 
         @torch.compile(backend="eager", dynamic=False)
         def shift(x):
             x = x.cos()
-            hold("shift")
+            hold()
             return x + 1
 
         def unguarded():
             with set_stance(skip_guard_eval_unsafe=True):
                 return shift(x)
 
+        resume.put(None)
         scale(x)
+        entered.get()
         shift(x)
         settings["factor"] = 3
-        gates.update(scale=Gate(), shift=Gate())
-        out, _ = self.crossed(
-            lambda: scale(x), gates["scale"], unguarded, gates["shift"]
-        )
-        self.assertEqual(out.item(), 3, "skipped a guard")
+        gates.append(Gate())
+
+        running = Worker(lambda: scale(x))
+        entered.get()
+        other = self.start(unguarded, gates[0])
+        resume.put(None)
+        running.join()
+        gates[0].open()
+        other.result()
+        self.assertEqual(running.result().item(), 3, "skipped a guard")
 
     def test_block_in_a_worker_still_refuses_to_compile(self):
         compiled = torch.compile(lambda x: x.sin(), backend="eager")
