@@ -92,7 +92,7 @@ class Plan:
     def describe(self) -> str:
         source, machine = self.source, self.machine
         rows = {
-            "Build": f"torch {self.version} with {len(self.series.patches)} patches",
+            "Build": f"torch {self.version}, patches: {len(self.series.patches)}",
             "Source": f"a copy of {source.folder} ({source.backend})"
             if isinstance(source, Tree)
             else f"{source.public_url} at {source.commit}",
