@@ -25,7 +25,7 @@ def cuda_toolkit():
 
 @pytest.fixture(autouse=True)
 def plain_settings(monkeypatch):
-    settings = ("USE_", "CUDA", "CMAKE_", "CCACHE_", "TORCH_CUDA_", "MAX_JOBS")
+    settings = ("USE_", "CUDA", "CUDNN_", "CMAKE_", "CCACHE_", "TORCH_CUDA_", "MAX_JOBS")
     for name in [name for name in os.environ if name.startswith(settings)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("THREADFIX_IGNORE_RESOURCES", "1")
