@@ -34,7 +34,10 @@ def build_variables(plan: Plan, venv: Venv) -> Overrides:
         "USE_CUDA": "1" if plan.toolkit else "0",
     }
     if plan.toolkit:
+        libraries = [str(plan.toolkit.home / name) for name in ("lib64", "lib")]
         variables |= {
+            # CMake takes these folders from nvcc's output, and cuts them off at any space.
+            "LIBRARY_PATH": os.pathsep.join(filter(None, [os.getenv("LIBRARY_PATH"), *libraries])),
             "CUDA_HOME": str(plan.toolkit.home),
             "CUDA_TOOLKIT_ROOT_DIR": str(plan.toolkit.home),
             "CUDA_PATH": None,
