@@ -64,7 +64,7 @@ def prove(
                 write_file(site / path, (git.folder / path).read_bytes())
                 for cached in (site / path).parent.glob(f"__pycache__/{Path(path).stem}.*"):
                     cached.unlink()
-            if not without.count("failed"):
+            if not expected and not without.count("failed"):
                 yield f"{patch.name}: no test shows that it is needed"
             fixed = pytest(f"{fix}.with.log", *selection)
             print(

@@ -38,8 +38,7 @@ def test_patch_holds_nothing_that_varies(fork):
         "From: Ada <ada@example.com>\n"
         "Subject: [PATCH] Guard the wrapper\n\nFix: guard\n---\n"
         f"diff --git a/{FRAME} b/{FRAME}\n--- a/{FRAME}\n+++ b/{FRAME}\n"
-        '@@ -2,5 +2,5 @@ a = 1\n b = 2\n before = 1\n-guard = "racy"\n+guard = "safe"\n'
-        " c = 3\n d = 4\n"
+        '@@ -3,3 +3,3 @@ b = 2\n before = 1\n-guard = "racy"\n+guard = "safe"\n c = 3\n'
     )
 
 
