@@ -186,18 +186,6 @@ class StanceTests(ThreadTestCase):
         self.assertTrue(self.runs_compiled())
         self.assertEqual(fn(), (False, True), "the stance leaked")
 
-    def test_block_is_never_process_wide(self):
-        seen = []
-
-        class Observed(torch._dynamo.decorators.set_stance):
-            def __enter__(inner):
-                seen.append(in_thread(self.runs_compiled))
-                super().__enter__()
-
-        with Observed("force_eager"):
-            pass
-        self.assertEqual(seen, [True], "the stance leaked")
-
     def test_blocks_can_overlap(self):
         a, b = Gate(), Gate()
         first, second = (
@@ -243,6 +231,21 @@ class StanceTests(ThreadTestCase):
         expected = step(fresh())
         with set_stance(skip_guard_eval_unsafe=True):
             self.assertEqual(step(fresh()), expected)
+
+
+class StanceConstructorTests(ThreadTestCase):
+    def test_block_is_never_process_wide(self):
+        backend = CountingBackend()
+        compiled = torch.compile(lambda x: x.sin(), backend=backend)
+
+        class Observed(torch._dynamo.decorators.set_stance):
+            def __enter__(self):
+                in_thread(lambda: compiled(torch.ones(4)))
+                super().__enter__()
+
+        with Observed("force_eager"):
+            pass
+        self.assertEqual(backend.runs, 1, "the stance leaked")
 
 
 class SkipGuardSwitchTests(ThreadTestCase):
