@@ -94,11 +94,15 @@ assemble_tree() {
     sed -i 's/set(OPT_FLAG "-O3 ")/set(OPT_FLAG " ")/' "$tree/cmake/Codegen.cmake"
     # merge_kernels, below, includes this header more than once.
     sed -i '1i #pragma once' "$tree/aten/src/ATen/cuda/ApplyGridUtils.cuh"
+    # The slowest CUTLASS kernels need GPUs newer than $arch. PyTorch has stubs for older toolkits.
+    sed -i -e 's/CUDA_VERSION < 11080/1/' -e 's/CUDA_VERSION >= 12000/0/' \
+        "$tree"/aten/src/ATen/native/{sparse/cuda/SparseSemiS*,cuda/{MixedDtypes,Rowwise}*}.cu
 }
 
 # Most of an unoptimised build goes into parsing the same headers for every file.
 write_cmake_hook() {
-    cat >"$work/fast-compile.cmake" <<'CMAKE'
+    local hook=$work/fast-compile.cmake
+    cat >"$hook.new" <<'CMAKE'
 # Without its submodule, NVTX comes from the toolkit.
 list(APPEND CMAKE_INCLUDE_PATH "$ENV{CUDA_HOME}/include")
 
@@ -114,24 +118,31 @@ function(precompile target)
   target_precompile_headers(${target} PRIVATE ${ARGN})
 endfunction()
 
-# nvcc has no precompiled headers, so it gets the elementwise kernels twelve files at a time. The
-# other kernels reuse too many local names for that.
+# nvcc has no precompiled headers, so it gets several kernels' files at a time.
 function(merge_kernels)
   get_target_property(sources torch_cuda SOURCES)
   list(FILTER sources INCLUDE REGEX "/aten/src/ATen/native/.*\\.cu$")
+  # These change what names mean for the files after them.
+  list(FILTER sources EXCLUDE REGEX
+       "/(Copy|FractionalMaxPool.d|Loss|MaxUnpooling|PowKernel|RowwiseScaledMM)\\.cu$")
   list(REMOVE_DUPLICATES sources)
   list(SORT sources)
-  set(count 0)
+  set(NO_OPERATORS 0)
+  set(ONLY_METHOD_OPERATORS 0)
   foreach(source IN LISTS sources)
-    file(STRINGS "${source}" elementwise REGEX "^#define TORCH_ASSERT_NO_OPERATORS")
-    if(elementwise)
-      math(EXPR group "${count} / 12")
-      math(EXPR count "${count} + 1")
-      if(NOT source MATCHES "/PowKernel\\.cu$")
-        set_source_files_properties("${source}" TARGET_DIRECTORY torch_cuda
-                                    PROPERTIES UNITY_GROUP elementwise${group})
-      endif()
+    file(STRINGS "${source}" kind REGEX "^#define TORCH_ASSERT_" LIMIT_COUNT 1)
+    if(kind MATCHES "NO_OPERATORS")
+      math(EXPR group "${NO_OPERATORS} / 12")
+    elseif(kind MATCHES "ONLY_METHOD_OPERATORS")
+      # Neighbours reuse local names. Dealt out to 13 units, no two that share one meet.
+      math(EXPR group "${ONLY_METHOD_OPERATORS} % 13")
+    else()
+      continue()
     endif()
+    set(kind ${CMAKE_MATCH_0})
+    math(EXPR ${kind} "${${kind}} + 1")
+    set_source_files_properties("${source}" TARGET_DIRECTORY torch_cuda
+                                PROPERTIES UNITY_GROUP ${kind}_${group})
   endforeach()
   set_target_properties(torch_cuda PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
@@ -158,11 +169,12 @@ function(share_headers)
 endfunction()
 cmake_language(DEFER CALL share_headers)
 CMAKE
+    if cmp -s "$hook.new" "$hook"; then rm "$hook.new"; else mv "$hook.new" "$hook"; fi
 }
 
 prepare() {
     local wanted
-    wanted=$(declare -f download assemble_tree write_cmake_hook | sha256sum)
+    wanted=$(declare -f download assemble_tree | sha256sum)
     [[ ! -f $work/prepared || $(<"$work/prepared") != "$wanted" ]] || return 0
     echo "Assembling PyTorch 2.6.0 from Debian's packages in $work" >&2
     rm -rf "${work:?}"/{prepared,downloads,prefix,pytorch}
@@ -170,7 +182,6 @@ prepare() {
     cd "$work/downloads"
     download >&2
     assemble_tree
-    write_cmake_hook
     cd "$OLDPWD"
     rm -rf "${work:?}"/{apt,downloads}
     echo "$wanted" >"$work/prepared"
@@ -257,6 +268,7 @@ put_back # In case the last run was killed during its check.
 trap put_back EXIT
 
 prepare
+write_cmake_hook
 result=$(compile "$@")
 if [[ $result == *.whl ]]; then check "$result"; fi # A dry run gives its plan instead.
 echo "$result"

@@ -35,9 +35,11 @@ def build_variables(plan: Plan, venv: Venv) -> Overrides:
     }
     if plan.toolkit:
         libraries = [str(plan.toolkit.home / name) for name in ("lib64", "lib")]
+        # CMake takes these folders from nvcc's output, and cuts them off at any space. Once they
+        # are on the linker's path it gives them no RPATH, and its test programs need the loader's.
+        for name in ("LIBRARY_PATH", "LD_LIBRARY_PATH"):
+            variables[name] = os.pathsep.join(filter(None, [os.getenv(name), *libraries]))
         variables |= {
-            # CMake takes these folders from nvcc's output, and cuts them off at any space.
-            "LIBRARY_PATH": os.pathsep.join(filter(None, [os.getenv("LIBRARY_PATH"), *libraries])),
             "CUDA_HOME": str(plan.toolkit.home),
             "CUDA_TOOLKIT_ROOT_DIR": str(plan.toolkit.home),
             "CUDA_PATH": None,

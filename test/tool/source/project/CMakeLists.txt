@@ -13,6 +13,14 @@ if("$ENV{USE_CUDA}")
   enable_language(CUDA)
   set(kernels csrc/kernel.cu)
   string(REGEX REPLACE "^([0-9]+\\.[0-9]+).*" "'\\1'" cuda "${CMAKE_CUDA_COMPILER_VERSION}")
+
+  # PyTorch's configure step, too, runs a program that links the toolkit's runtime.
+  find_package(CUDAToolkit REQUIRED)
+  try_run(status compiled SOURCE_FROM_CONTENT probe.cpp "int main() {}"
+          LINK_OPTIONS -Wl,--no-as-needed LINK_LIBRARIES "${CUDA_CUDART}")
+  if(NOT status EQUAL 0)
+    message(FATAL_ERROR "A program that links libcudart does not run: ${status}")
+  endif()
 endif()
 
 add_library(early OBJECT csrc/early.cpp ${kernels})
