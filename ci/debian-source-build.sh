@@ -60,10 +60,25 @@ unpack() {
     tar -xf "$1" -C "$2" --strip-components=1
 }
 
+# merge_kernels, below, would include these headers twice, and define these names twice.
+separate_kernels() {
+    sed -i '1i #pragma once' "$tree"/{aten/src/ATen/cuda/ApplyGridUtils.cuh,c10/core/DeviceArray.h}
+    prefix_names int smem "$1"/{AdaptiveAveragePooling,UpSampleBilinear2d}.cu
+    prefix_names mode 'swapVars|bitonicSwap' "$1/TensorModeKernel.cuh"
+    prefix_names long ceil_div "$1/EmbeddingBackwardKernel.cu"
+    prefix_names norm 'MAX_BLOCK_SIZE|MAX_GRID_SIZE' "$1"/Normalization.cu{,h}
+    prefix_names range 'num_threads|thread_work_size|block_work_size' "$1/RangeFactories.cu"
+    prefix_names own '_igam\w+|calc_igammac?|ratevl|lanczos_sum_expg_scaled' "$1/IGammaKernel.cu"
+}
+
+prefix_names() {
+    sed -Ei "s/\\b($2)\\b/$1_\\1/g" "${@:3}"
+}
+
 # Debian strips the submodules, so third_party/ is filled from its other packages. Its own patches
 # are left out: they change the version, the search paths and files of the compiler.
 assemble_tree() {
-    local package name vendored=$tree/third_party
+    local package name vendored=$tree/third_party kernels=$tree/aten/src/ATen/native
     for package in *.deb; do dpkg-deb -x "$package" "$work/prefix"; done
     cp -p "$prefix/include/x86_64-linux-gnu/sleef.h" "$prefix/include/"
 
@@ -92,11 +107,10 @@ assemble_tree() {
         "$tree/torch/csrc/jit/serialization/mobile_bytecode_generated.h"
     # The CPU kernels get -O3 whatever the build type.
     sed -i 's/set(OPT_FLAG "-O3 ")/set(OPT_FLAG " ")/' "$tree/cmake/Codegen.cmake"
-    # merge_kernels, below, includes this header more than once.
-    sed -i '1i #pragma once' "$tree/aten/src/ATen/cuda/ApplyGridUtils.cuh"
+    separate_kernels "$kernels/cuda"
     # The slowest CUTLASS kernels need GPUs newer than $arch. PyTorch has stubs for older toolkits.
     sed -i -e 's/CUDA_VERSION < 11080/1/' -e 's/CUDA_VERSION >= 12000/0/' \
-        "$tree"/aten/src/ATen/native/{sparse/cuda/SparseSemiS*,cuda/{MixedDtypes,Rowwise}*}.cu
+        "$kernels"/{sparse/cuda/SparseSemiS*,cuda/{MixedDtypes,Rowwise}*}.cu
 }
 
 # Most of an unoptimised build goes into parsing the same headers for every file.
@@ -174,7 +188,7 @@ CMAKE
 
 prepare() {
     local wanted
-    wanted=$(declare -f download assemble_tree | sha256sum)
+    wanted=$(declare -f download separate_kernels assemble_tree | sha256sum)
     [[ ! -f $work/prepared || $(<"$work/prepared") != "$wanted" ]] || return 0
     echo "Assembling PyTorch 2.6.0 from Debian's packages in $work" >&2
     rm -rf "${work:?}"/{prepared,downloads,prefix,pytorch}
