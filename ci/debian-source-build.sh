@@ -105,6 +105,11 @@ assemble_tree() {
     sed -i -e 's/\(FLATBUFFERS_VERSION_MINOR ==\) 3/\1 5/' \
         -e 's/\(FLATBUFFERS_VERSION_REVISION ==\) 3/\1 26/' \
         "$tree/torch/csrc/jit/serialization/mobile_bytecode_generated.h"
+    # The toolkit has NVTX's C header alone, which is all that these files use.
+    sed -i 's|nvtx3/nvtx3.hpp|nvtx3/nvToolsExt.h|' \
+        "$tree"/torch/csrc/{profiler/stubs/cuda,cuda/shared/nvtx}.cpp
+    # A misspelling in templates that nothing uses, which clang 19 no longer lets pass.
+    sed -i 's/set_slice3x3/set_slice_3x3/' "$vendored/cutlass/include/cutlass/matrix.h"
     # The CPU kernels get -O3 whatever the build type.
     sed -i 's/set(OPT_FLAG "-O3 ")/set(OPT_FLAG " ")/' "$tree/cmake/Codegen.cmake"
     separate_kernels "$kernels/cuda"
