@@ -172,12 +172,13 @@ function(share_headers)
              torch/csrc/jit/api/module.h)
   precompile(torch_python ${aten} torch/csrc/python_headers.h torch/csrc/jit/python/pybind_utils.h
              torch/csrc/utils/python_arg_parser.h)
-  # These compile only while some of ATen is still undeclared.
+  # These compile only while some of those headers are still unread.
   set(picky
       aten/src/ATen/native/PixelShuffle.cpp
       aten/src/ATen/native/TensorTransformations.cpp
       build/aten/src/ATen/UfuncCPU_add.cpp
-      build/aten/src/ATen/core/TensorMethods.cpp)
+      build/aten/src/ATen/core/TensorMethods.cpp
+      torch/csrc/utils/object_ptr.cpp)
   list(TRANSFORM picky PREPEND "${CMAKE_SOURCE_DIR}/")
   set_source_files_properties(${picky} TARGET_DIRECTORY torch_cpu torch_python
                               PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
