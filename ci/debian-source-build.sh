@@ -141,7 +141,7 @@ endfunction()
 function(merge_kernels)
   get_target_property(sources torch_cuda SOURCES)
   list(FILTER sources INCLUDE REGEX "/aten/src/ATen/native/.*\\.cu$")
-  # These change what names mean for the files after them.
+  # Their macros, using-directives or overloads would reach the files after them.
   list(FILTER sources EXCLUDE REGEX
        "/(Copy|FractionalMaxPool.d|Loss|MaxUnpooling|PowKernel|RowwiseScaledMM)\\.cu$")
   list(REMOVE_DUPLICATES sources)
@@ -153,7 +153,7 @@ function(merge_kernels)
     if(kind MATCHES "NO_OPERATORS")
       math(EXPR group "${NO_OPERATORS} / 12")
     elseif(kind MATCHES "ONLY_METHOD_OPERATORS")
-      # Neighbours reuse local names. Dealt out to 13 units, no two that share one meet.
+      # Neighbours reuse local names. Dealt out to 13 units, few that share one meet.
       math(EXPR group "${ONLY_METHOD_OPERATORS} % 13")
     else()
       continue()
@@ -194,7 +194,7 @@ CMAKE
 
 prepare() {
     local wanted
-    wanted=$(declare -f download separate_kernels assemble_tree | sha256sum)
+    wanted=$(declare -f download prefix_names separate_kernels assemble_tree | sha256sum)
     [[ ! -f $work/prepared || $(<"$work/prepared") != "$wanted" ]] || return 0
     echo "Assembling PyTorch 2.6.0 from Debian's packages in $work" >&2
     rm -rf "${work:?}"/{prepared,downloads,prefix,pytorch}
