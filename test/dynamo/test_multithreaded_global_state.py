@@ -6,7 +6,13 @@ import threading
 import unittest
 from unittest import mock
 
-from thread_test_utils import CountingBackend, Gate, in_thread, ThreadTestCase
+from thread_test_utils import (
+    CountingBackend,
+    Gate,
+    in_thread,
+    on_autograd_thread,
+    ThreadTestCase,
+)
 
 import torch
 from torch._dynamo.testing import rand_strided
@@ -197,6 +203,75 @@ class GlobalSettingTests(ThreadTestCase):
         with idle_thread():
             torch.compile(fn, backend=backend)(torch.ones(4))
         self.assertFalse(torch.are_deterministic_algorithms_enabled())
+
+
+class ExternalObjectTests(ThreadTestCase):
+    def setUp(self):
+        super().setUp()
+        try:
+            from torch._dynamo import graph_bytecode_inputs
+        except ImportError:
+            self.skipTest("graphs do not take streams")
+        self.lookup = graph_bytecode_inputs.get_external_object_by_index
+
+    def compile_stream_user(self):
+        """A function that tells whether its graph gets the stream that it was given."""
+        call, streams = threading.local(), []
+
+        def backend(gm, example_inputs):
+            nodes = [node for node in gm.graph.nodes if node.target is self.lookup]
+
+            def run(*args):
+                call.objects = call.run(lambda: [self.lookup(*n.args) for n in nodes])
+                return gm.forward(*args)
+
+            return run
+
+        @torch.compile(backend=backend, fullgraph=True)
+        def fn(x, stream):
+            stream.synchronize()
+            return x + 1
+
+        def gets_its_stream(run=lambda look_up: look_up()):
+            call.run, stream = run, torch.Stream(device="cpu")
+            streams.append(stream)
+            fn(torch.ones(4), stream)
+            return any(found is stream for found in call.objects)
+
+        self.assertTrue(gets_its_stream())
+        return gets_its_stream
+
+    def test_call_during_other_threads_compile(self):
+        gate, gets_its_stream = Gate(), self.compile_stream_user()
+        compiled = torch.compile(lambda x: x.sin(), backend="eager")
+        got, _ = self.during(
+            lambda: gets_its_stream(lambda look_up: gate.hold() or look_up()),
+            gate,
+            lambda: compiled(torch.ones(4)),
+        )
+        self.assertTrue(got)
+
+    def test_calls_can_overlap(self):
+        gates, gets_its_stream = (Gate(), Gate()), self.compile_stream_user()
+
+        def call(gate):
+            return lambda: gets_its_stream(lambda look_up: gate.hold() or look_up())
+
+        got = self.crossed(call(gates[0]), gates[0], call(gates[1]), gates[1])
+        self.assertTrue(all(got), "got another thread's stream")
+
+    def test_objects_follow_backward(self):
+        gets_its_stream = self.compile_stream_user()
+
+        def after_other_threads_call(look_up):
+            in_thread(gets_its_stream)
+            return on_autograd_thread(look_up)
+
+        got = gets_its_stream(after_other_threads_call)
+        self.assertTrue(got, "got another thread's stream")
+
+    def test_graph_can_be_handed_to_another_thread(self):
+        self.assertTrue(self.compile_stream_user()(in_thread))
 
 
 if __name__ == "__main__":

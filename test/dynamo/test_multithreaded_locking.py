@@ -1,11 +1,13 @@
 # Owner(s): ["module: dynamo"]
 
 import importlib
+import io
 import os
 import pathlib
 import sys
 import tempfile
 import unittest
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 from functorch.compile import make_boxed_func
@@ -251,6 +253,46 @@ class MetricsContextTests(ThreadTestCase):
     def test_other_threads_compile_is_not_in_progress_here(self):
         seen = self.during_compile(lambda: get_metrics_context().in_progress())
         self.assertFalse(seen, "the metrics context is shared")
+
+
+class NonrecursiveDisableTests(ThreadTestCase):
+    def test_warm_call_during_other_threads_compile(self):
+        backend = CountingBackend()
+
+        def inner(x):
+            return x.cos()
+
+        @torch._dynamo.disable(recursive=False)
+        def skipped(x):
+            return inner(x.sin())
+
+        gate, x = Gate(), torch.ones(4)
+        warm = torch.compile(lambda x: skipped(x), backend=backend)
+        cold = torch.compile(lambda x: x.tan(), backend=gate.backend)
+        warm(x)
+        _, result = self.during(lambda: cold(x), gate, lambda: warm(x))
+        self.assertEqual(result, x.sin().cos())
+        # Only inner is compiled, and it runs compiled both times.
+        self.assertEqual((backend.compiles, backend.runs), (1, 2))
+
+
+class WorkerShutdownTests(ThreadTestCase):
+    def test_pool_has_stopped_before_its_process_exits(self):
+        from torch._inductor.compile_worker import subproc_pool
+
+        if not hasattr(subproc_pool, "SubprocKind"):
+            self.skipTest("the pool is never restarted")
+        main = subproc_pool.SubprocMain(
+            subproc_pool.SubprocPickler(),
+            subproc_pool.SubprocKind.FORK,
+            1,
+            io.BytesIO(),
+            io.BytesIO(),
+        )
+        pool = main.pool = ProcessPoolExecutor(1)
+        with mock.patch.object(pool, "shutdown", wraps=pool.shutdown) as shutdown:
+            main.main()  # Its input ends at once, as when the user's process exits.
+        self.assertTrue(shutdown.call_args.kwargs.get("wait", True), "did not wait")
 
 
 if __name__ == "__main__":
