@@ -17,6 +17,7 @@ import torch._inductor
 import torch.fx.traceback as fx_traceback
 from torch._export import non_strict_utils
 from torch.fx import symbolic_trace
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode, TorchDispatchMode
@@ -302,6 +303,42 @@ class ExportLoadTests(ThreadTestCase):
         x = torch.randn(4)
         for program in self.during(load, gates[0], load, may_wait=True):
             self.assertEqual(program.module()(x).content, x.sin())
+
+
+class CodegenTests(ThreadTestCase):
+    def test_first_calls_can_overlap(self):
+        gates = [Gate(), Gate()]
+        unreached = list(gates)
+
+        class Three(int):
+            def __repr__(self):
+                if unreached:
+                    unreached.pop(0).hold()
+                return "3"
+
+        graph = torch.fx.Graph()
+        x = graph.placeholder("x")
+        twice = graph.call_function(torch.mul, (x, 2))
+        thrice = graph.call_function(torch.mul, (x, Three(3)))
+        graph.output(graph.call_function(torch.add, (twice, thrice)))
+        # It is up to the namespace of each generated source to tell them apart.
+        thrice.name = twice.name
+        gm = _LazyGraphModule({}, graph)
+
+        def call():
+            return gm(torch.ones(())).item()
+
+        results = self.crossed(call, gates[0], call, gates[1])
+        self.assertTrue(results == (5, 5), f"the code is corrupt: {results}")
+
+    def test_parent_gets_its_code_during_a_submodules_first_call(self):
+        gate, from_graphmodule = Gate(), _LazyGraphModule.from_graphmodule
+        parent = from_graphmodule(symbolic_trace(lambda x: x))
+        child = parent.child = from_graphmodule(symbolic_trace(lambda x: x + 1))
+        recompile = child.real_recompile
+        child.real_recompile = lambda: recompile() or gate.hold()
+        result, _ = self.during(lambda: child(1), gate, parent.real_recompile)
+        self.assertEqual(result, 2)
 
 
 if __name__ == "__main__":
