@@ -26,11 +26,18 @@ TRAINING = {
     "patched": ("patched", "threads"),
 }
 # How many pairs of measurements each process makes. The compile resets Dynamo, so it is last.
-TIMINGS = {"warm_call": 40, "warm_call_static": 40, "eager_module_call": 40, "cold_compile": 4}
+TIMINGS = {"warm_call": 20, "warm_call_static": 20, "eager_module_call": 20, "cold_compile": 4}
 COUNTS = ("graphs_for_one_thread", "graphs_for_eight_threads", "warm_calls_held_up")
-IMPORT = "from time import process_time as t; s = t(); import torch; print(t() - s)"
+# Cores can differ in speed for minutes on end, so both sides are timed on the same one.
+CORE = max(os.sched_getaffinity(0))
+IMPORT = (
+    f"import os, time; os.sched_setaffinity(0, [{CORE}]); start = time.process_time(); "
+    "import torch; print(time.process_time() - start)"
+)
 # Without bytecode, importing takes several times as long and hides everything else.
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+
+Pairs = list[dict[str, float]]
 
 
 def progress(message: str) -> None:
@@ -46,7 +53,7 @@ def last_line(*command: str | Path) -> str:
 
 @contextmanager
 def measurer(python: str) -> Iterator[Callable[[str], float]]:
-    command = [python, str(HERE / "overheads.py")]
+    command = [python, str(HERE / "overheads.py"), str(CORE)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes) as process:
 
@@ -60,19 +67,23 @@ def measurer(python: str) -> Iterator[Callable[[str], float]]:
         yield measure
 
 
-def in_turns(measure: Callable[[str], float], pairs: int) -> list[dict[str, float]]:
+def in_turns(measure: Callable[[str], float], pairs: int) -> Pairs:
     """Pairs of measurements, with each side going first in half of them."""
     return [{side: measure(side) for side in SIDES[:: -1 if i % 2 else 1]} for i in range(pairs)]
 
 
-def summarize(pairs: list[dict[str, float]]) -> dict[str, float]:
+def ratio(pairs: Pairs) -> float:
+    return round(statistics.median(pair["patched"] / pair["stock"] for pair in pairs), 3)
+
+
+def summarize(launches: list[Pairs]) -> dict[str, Any]:
+    pairs = [pair for launch in launches for pair in launch]
     medians = {side: statistics.median(pair[side] for pair in pairs) for side in SIDES}
-    ratio = statistics.median(pair["patched"] / pair["stock"] for pair in pairs)
-    return {**medians, "ratio": round(ratio, 3)}
+    return {**medians, "ratio": ratio(pairs), "ratio_by_launch": list(map(ratio, launches))}
 
 
 def measure_overheads(pythons: dict[str, str], launches: int) -> dict[str, Any]:
-    pairs: dict[str, list[dict[str, float]]] = {name: [] for name in TIMINGS}
+    pairs: dict[str, list[Pairs]] = {name: [] for name in (*TIMINGS, "import_torch")}
     counts = {}
     # Memory layout shifts a process's times by a few percent, hence several launches.
     for launch in range(launches):
@@ -81,22 +92,26 @@ def measure_overheads(pythons: dict[str, str], launches: int) -> dict[str, Any]:
             sides = {side: stack.enter_context(measurer(pythons[side])) for side in SIDES}
             for name, count in TIMINGS.items():
                 timed = in_turns(lambda side: sides[side](name), count + 1)  # noqa: B023
-                pairs[name] += timed[1:]
+                pairs[name].append(timed[1:])
             if launch == 0:
                 counts = {name: {side: int(sides[side](name)) for side in SIDES} for name in COUNTS}
-    progress("import torch")
-    imports = in_turns(lambda side: float(last_line(pythons[side], "-c", IMPORT)), 3 * launches)
-    seconds = {name: summarize(found) for name, found in {**pairs, "import_torch": imports}.items()}
-    return {"seconds": seconds, "counts": counts}
+        imports = in_turns(lambda side: float(last_line(pythons[side], "-c", IMPORT)), 2)
+        pairs["import_torch"].append(imports)
+    return {"seconds": {name: summarize(found) for name, found in pairs.items()}, "counts": counts}
 
 
-def measure_training(pythons: dict[str, str], seconds: float) -> dict[str, Any]:
-    rows = {}
-    for name, (side, setup) in TRAINING.items():
-        progress(f"Drafter: {name}")
-        command = pythons[side], HERE / "training.py", setup, f"--seconds={seconds}"
-        rows[name] = json.loads(last_line(*command))
-    return rows
+def measure_training(pythons: dict[str, str], seconds: float, rounds: int) -> dict[str, Any]:
+    """Each figure's median over the rounds, which take the configurations in turn."""
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in TRAINING}
+    for number in range(rounds):
+        for name, (side, setup) in TRAINING.items():
+            progress(f"Drafter, round {number + 1} of {rounds}: {name}")
+            command = pythons[side], HERE / "training.py", setup, f"--seconds={seconds}"
+            runs[name].append(json.loads(last_line(*command)))
+    return {
+        name: {key: statistics.median_high(row[key] for row in rows) for key in rows[0]}
+        for name, rows in runs.items()
+    }
 
 
 def table(heading: list[str], rows: list[list[object]]) -> str:
@@ -132,12 +147,13 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also write an SVG chart")
     parser.add_argument("--seconds", type=float, default=20, help="of training per configuration")
     parser.add_argument("--launches", type=int, default=5, help="of each side, for the overheads")
+    parser.add_argument("--rounds", type=int, default=1, help="of training in each configuration")
     args = parser.parse_args()
-    if args.launches < 1 or args.seconds <= 0:
-        parser.error("--launches and --seconds must be positive")
+    if min(args.launches, args.rounds, args.seconds) <= 0:
+        parser.error("--launches, --rounds and --seconds must be positive")
     pythons = {side: getattr(args, side) for side in SIDES}
     results = measure_overheads(pythons, args.launches)
-    results["training"] = measure_training(pythons, args.seconds)
+    results["training"] = measure_training(pythons, args.seconds, args.rounds)
     print(json.dumps(results, indent=2) if args.json else tables(results))
     if args.chart:
         args.chart.write_text(chart.draw(results["training"]))

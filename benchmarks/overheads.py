@@ -1,11 +1,12 @@
 """Measures what a line on stdin names, and answers with one number.
 
 It stays up between requests, so that stock and patched can be measured in turns a few
-milliseconds apart, under the same load.
+milliseconds apart, under the same load. The argument is the core to measure on.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -89,6 +90,7 @@ def main() -> None:
         "graphs_for_eight_threads": lambda: graphs_for(THREADS),
         "warm_calls_held_up": warm_calls_held_up,
     }
+    os.sched_setaffinity(0, [int(sys.argv[1])])
     for line in sys.stdin:
         print(measures[line.strip()](), flush=True)
 
