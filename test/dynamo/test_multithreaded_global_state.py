@@ -1,7 +1,10 @@
 # Owner(s): ["module: dynamo"]
 
+import _thread
 import contextlib
+import gc
 import random
+import sys
 import threading
 import unittest
 from unittest import mock
@@ -96,6 +99,37 @@ class RandomGeneratorTests(ThreadTestCase):
         with torch._inductor.config.patch(compile_threads=2):
             AsyncCompile.submit(lambda: None).result()
         self.check_stream_is_kept(lambda: compile_with(draw))
+
+    def test_thread_that_the_threading_module_did_not_start(self):
+        def during(draw):
+            drawn, ask, answered = [], threading.Event(), threading.Event()
+            started = threading.Event()
+
+            def run():
+                started.set()
+                ask.wait()
+                drawn.append(draw())
+                answered.set()
+
+            _thread.start_new_thread(run, ())
+            started.wait()
+            compile_with(lambda: ask.set() or answered.wait())
+            return drawn[0]
+
+        self.check_not_rewound(during, draw)
+
+    @unittest.skipIf(sys.version_info >= (3, 12), "collects only between bytecodes")
+    def test_no_garbage_is_collected_while_threads_are_listed(self):
+        could_collect, current_frames = [], sys._current_frames
+
+        def listing():
+            could_collect.append(gc.isenabled())
+            return current_frames()
+
+        with mock.patch.object(sys, "_current_frames", listing):
+            compile_with(lambda: None)
+        self.assertEqual(set(could_collect), {False}, "can deadlock")
+        self.assertTrue(gc.isenabled())
 
     def test_benchmark_inputs_leave_the_stream_alone(self):
         with idle_thread():
