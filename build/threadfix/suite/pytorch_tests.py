@@ -41,6 +41,7 @@ FILES = (
     "export/test_export_nonstrict.py",
     "export/test_serialize.py",
     "functorch/test_aotdispatch.py",
+    "fx/test_lazy_graph_module.py",
 )
 # These sweep every operator: thousands of slow tests that all take one path through our code.
 _SELECTION = "not OpInfo and not ModuleInfo"
