@@ -133,6 +133,16 @@ class ThreadLocalVarTests(ThreadTestCase):
             self.assertIs(pickle.loads(pickle.dumps(module)), module)
             self.assertEqual(module.flag, "default")
 
+    def test_compiled_code_can_import_from_a_module_with_thread_local_globals(self):
+        def fn(x):
+            from torch.compiler import is_compiling
+            from torch.fx._symbolic_trace import is_fx_tracing
+
+            return x + 1 if is_compiling() and not is_fx_tracing() else x
+
+        compiled = torch.compile(fn, backend="eager", fullgraph=True)
+        self.assertEqual(compiled(torch.zeros(2)), torch.ones(2))
+
     @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
     def test_value_reaches_device_thread(self):
         seen = []
