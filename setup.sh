@@ -9,7 +9,7 @@ probe='import sys; sys.exit(1) if sys.version_info < (3, 10) else print(sys.exec
 
 for python in ${THREADFIX_PYTHON:+"$THREADFIX_PYTHON"} python3 python python3.{15..10}; do
     if found=$("$python" -I -S -c "$probe" 2>/dev/null); then
-        exec "$found" -I "$root/build/bootstrap.py" "$@"
+        exec "$found" -I -S "$root/build/bootstrap.py" "$@"
     fi
     [[ -z ${THREADFIX_PYTHON:-} ]] || break
 done

@@ -2,22 +2,30 @@
 
 This runs on the user's Python, so it needs nothing but the standard library.
 """
+# ruff: noqa: E402
 
-import hashlib
 import os
-import re
-import shutil
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "build"))
 
-from threadfix.cache import cache_dir  # noqa: E402
-from threadfix.errors import ThreadfixError, exit_status  # noqa: E402
-from threadfix.locking import exclusive  # noqa: E402
-from threadfix.process import run  # noqa: E402
-from threadfix.progress import say  # noqa: E402
+from threadfix.overlay.ticket import redeem
+
+if __name__ == "__main__":
+    redeem(sys.argv[1:])  # Before the other imports, which a job should not wait for.
+
+import hashlib
+import re
+import shutil
+
+from threadfix.cache import cache_dir
+from threadfix.errors import ThreadfixError, exit_status
+from threadfix.files import write_file
+from threadfix.locking import exclusive
+from threadfix.process import run
+from threadfix.progress import say
 
 # Their extra packages are ten times the size of the rest, so others go without.
 DEVELOPER_COMMANDS = {"test", "bench", "upstream", "--python-path"}
@@ -40,7 +48,7 @@ def fetch_pip(folder: Path) -> Path:
             content = response.read()
         if hashlib.sha256(content).hexdigest() == sha256:
             wheel = folder / Path(link).name
-            wheel.write_bytes(content)
+            write_file(wheel, content)
             return wheel
     raise ThreadfixError(
         "this Python has no ensurepip module, and the package index gave no intact pip.",
@@ -63,8 +71,14 @@ def tool_python(extras: str) -> Path:
     venv, stamp = home / "venv", home / f"installed{extras}"
     python = venv / "bin" / "python"
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+
+    def is_ready() -> bool:
+        return python.exists() and stamp.exists() and stamp.read_text() == wanted
+
+    if is_ready():  # With no lock, so that jobs which start together do not queue.
+        return python
     with exclusive(home):
-        if python.exists() and stamp.exists() and stamp.read_text() == wanted:
+        if is_ready():
             return python
         say("Setting up the tool's own environment")
         if not (python.exists() and any(home.glob("installed*"))):
@@ -78,8 +92,8 @@ def tool_python(extras: str) -> Path:
             env={"PIP_USER": "0", "PIP_TARGET": None, "PIP_PREFIX": None},
             hint="The first run needs a package index. Check the network and pip's settings.",
         )
-        stamp.write_text(wanted)
-        (home / "installed").write_text(wanted)
+        for path in (stamp, home / "installed"):
+            write_file(path, wanted.encode())
     return python
 
 

@@ -3,26 +3,28 @@
 import argparse
 import importlib
 import logging
+import sys
 from collections.abc import Sequence
 
 from threadfix import __version__
 from threadfix.errors import exit_status
+from threadfix.overlay.ticket import redeem
 
 COMMANDS = (
-    *("build", "install", "status", "revert", "list"),
+    *("run", "build", "install", "status", "revert", "list"),
     *("test", "bench", "checkout", "export", "check", "upstream"),
 )
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="threadfix",
         description="Make PyTorch's compiler thread-safe.",
-        epilog="Start with: build --cuda 12.8",
+        epilog="Start with: run -- python train.py, or build --cuda 12.8",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in COMMANDS:
+    for name in names:
         module = importlib.import_module(f"threadfix.commands.{name}")
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
@@ -36,8 +38,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser()
-    args, unknown = parser.parse_known_args(argv)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    redeem(argv)
+    # Only the one that is asked for, since importing them all takes a tenth of a second.
+    parser = make_parser([name for name in argv[:1] if name in COMMANDS] or COMMANDS)
+    args, unknown = parser.parse_known_args(argv, argparse.Namespace(argv=argv))
     if "passed_through" in args:
         args.passed_through = unknown
     elif unknown:

@@ -4,7 +4,6 @@ import glob
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,13 +12,23 @@ from pathlib import Path
 Files = Mapping[str, bytes]
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put `path` into a failed read or write, which names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
 def sha256_file(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with naming(path), path.open("rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
@@ -37,19 +46,22 @@ def remove_partials(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, alone: bool = True) -> Iterator[Path]:
     """Yield a new file's path, and rename that over `path` if the block succeeds.
 
     This never writes through `path`, which may be a hard link into uv's or conda's cache.
+    Unless it is `alone`, another process may be replacing the same file.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    remove_partials(path)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    if alone:
+        remove_partials(path)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         yield partial
         partial.replace(path)
     except OSError as error:
-        error.filename = str(path)  # A failed write names no file.
+        if error.filename in (None, str(partial)) or error.filename2:
+            error.filename, error.filename2 = str(path), None
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -80,11 +92,17 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def read_files(root: Path, paths: Iterable[str]) -> dict[str, bytes]:
-    return {path: (root / path).read_bytes() for path in paths if (root / path).is_file()}
+    files = {}
+    for path in paths:
+        if (root / path).is_file():
+            with naming(root / path):
+                files[path] = (root / path).read_bytes()
+    return files
 
 
 def write_files(root: Path, files: Files) -> None:
     """Fill a scratch folder. Use `write_file` for anything that someone else may read."""
     for path, content in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(content)
+        with naming(root / path):
+            (root / path).write_bytes(content)

@@ -24,7 +24,7 @@ FORMAT = 1
 FOLDER = "threadfix"
 RECORD_FILE = f"{FOLDER}/provenance.json"
 
-Method = Literal["wheel", "source", "in-place"]
+Method = Literal["wheel", "source", "in-place", "overlay"]
 
 
 def stock_copy(path: str) -> str:

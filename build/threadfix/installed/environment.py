@@ -18,7 +18,10 @@ own = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
 if sys.prefix == sys.base_prefix:
     own.append(site.getusersitepackages())
 threading = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
-print(json.dumps(["%d.%d%s" % (*sys.version_info[:2], threading), spec and spec.origin, own]))
+version = "%d.%d%s" % (*sys.version_info[:2], threading)
+places = [sys.executable, sys.prefix, sys.exec_prefix, sysconfig.get_path("scripts")]
+is_venv, search_path = sys.prefix != sys.base_prefix, sys.path + own
+print(json.dumps([version, spec and spec.origin, own, is_venv, places, search_path]))
 """
 _WHAT_TO_GIVE = "Give the folder of a venv or conda environment, or the path of its Python."
 
@@ -29,17 +32,30 @@ class Environment:
     python_version: str
     torch_site: Path | None  # The folder that holds the torch package.
     owns_torch: bool  # Not if it comes through PYTHONPATH or --system-site-packages.
+    is_venv: bool
+    executable: Path  # What `python` starts, which differs if that is a shim.
+    prefix: Path
+    exec_prefix: Path
+    scripts: Path
+    search_path: tuple[Path, ...]  # Where a torch could appear.
 
     @classmethod
     def find(cls, name: str | Path | None) -> "Environment":
         python = _python_of(name)
         output = run([python, "-B", "-c", _PROBE], hint=_WHAT_TO_GIVE).stdout
         try:
-            version, origin, own = json.loads(output.splitlines()[-1])
+            version, origin, own, is_venv, places, search_path = json.loads(output.splitlines()[-1])
         except (ValueError, IndexError, TypeError) as error:
             raise ThreadfixError(f"{python} is not a Python.", _WHAT_TO_GIVE) from error
         site = Path(origin).parent.parent.resolve() if origin else None
-        return cls(python, version, site, site in [Path(folder).resolve() for folder in own])
+        owns_torch = site in [Path(folder).resolve() for folder in own]
+        executable, prefix, exec_prefix, scripts = map(Path, places)
+        folders = (prefix, exec_prefix, scripts, tuple(map(Path, search_path)))
+        return cls(python, version, site, owns_torch, is_venv, executable, *folders)
+
+    @property
+    def program_folders(self) -> list[Path]:
+        return list(filter(Path.is_dir, dict.fromkeys([self.scripts, self.executable.parent])))
 
     def require_torch(self, *, to_change: bool = False) -> Path:
         if self.torch_site is None:
@@ -55,9 +71,13 @@ class Environment:
         return self.torch_site
 
 
+def active_environment() -> str | None:
+    return os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+
+
 def _python_of(name: str | Path | None) -> Path:
     if name is None:
-        name = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+        name = active_environment()
     if not name:
         raise ThreadfixError("no environment was named, and none is active.", _WHAT_TO_GIVE)
     # Never resolved: a venv's Python is a link, and its target is outside the venv.

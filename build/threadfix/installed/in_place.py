@@ -15,11 +15,12 @@ from pathlib import Path
 from threadfix.dist_info import edit_record
 from threadfix.errors import ThreadfixError
 from threadfix.files import Files, read_files, remove_partials, write_file
+from threadfix.installed.change import planned_change, refuse_edits, saved_originals
 from threadfix.installed.distribution import PENDING_FILE, REINSTALL, Distribution
 from threadfix.installed.environment import Environment
 from threadfix.installed.state import State, edited_files, inspect
 from threadfix.locking import exclusive
-from threadfix.manifest import Manifest, hash_of
+from threadfix.manifest import Manifest
 from threadfix.process import run
 from threadfix.provenance import FOLDER, RECORD_FILE, Provenance, stock_copy, supporting_files
 from threadfix.series import Change, Series
@@ -33,13 +34,11 @@ def install(environment: Environment, manifest: Manifest) -> State:
     with _locked(environment) as torch:
         series = Series.load(manifest, manifest.release(torch.release))
         status = inspect(torch, series)
-        _refuse_edits(torch, status.edited)
+        refuse_edits(torch, status.edited)
         if status.state == "patched":
             return status.state
         recorded = torch.provenance.files if torch.provenance else {}
-        stock = read_files(torch.site, set(series.paths).difference(recorded))
-        stock |= {p: content for p, content in _originals(torch).items() if p in series.paths}
-        change = series.apply_verified(stock, torch)
+        change, _ = planned_change(torch, series)
         paths = sorted({*recorded, *series.paths})
         with _changing(environment, torch, paths):
             _restore(torch)
@@ -51,11 +50,11 @@ def revert(environment: Environment, manifest: Manifest) -> bool:
     """Restore the stock files. Return whether there was anything to restore."""
     with _locked(environment) as torch:
         if torch.provenance:
-            _refuse_edits(torch, edited_files(torch, torch.provenance.files))
+            refuse_edits(torch, edited_files(torch, torch.provenance.files))
         else:
             series = Series.load(manifest, manifest.release(torch.release))
             status = inspect(torch, series)
-            _refuse_edits(torch, status.edited)
+            refuse_edits(torch, status.edited)
             if status.state != "stock":
                 raise ThreadfixError(f"{torch} was patched by other means.", REINSTALL)
         if torch.provenance or torch.debris:
@@ -70,14 +69,6 @@ def _locked(environment: Environment) -> Iterator[Distribution]:
     site = environment.require_torch(to_change=True)
     with exclusive(site):
         yield Distribution.find(site)
-
-
-def _refuse_edits(torch: Distribution, edited: tuple[str, ...]) -> None:
-    if edited:
-        raise ThreadfixError(
-            f"{torch} has changes that this tool did not make, in {', '.join(edited)}.",
-            f"Nothing was changed. Copy any work that you want to keep. {REINSTALL}",
-        )
 
 
 @contextmanager
@@ -161,21 +152,12 @@ def _patch(torch: Distribution, series: Series, change: Change) -> None:
     (info / PENDING_FILE).replace(info / RECORD_FILE)
 
 
-def _originals(torch: Distribution) -> Files:
-    files = torch.provenance.files if torch.provenance else {}
-    originals = torch.saved(list(files))
-    for path, hashes in files.items():
-        if hash_of(originals, path) != hashes.before:
-            raise ThreadfixError(f"the saved original of {path} is lost or damaged.", REINSTALL)
-    return originals
-
-
 def _restore(torch: Distribution) -> None:
     for folder in torch.debris:
         shutil.rmtree(folder)
     if torch.provenance is None:
         return
-    originals = _originals(torch)
+    originals = saved_originals(torch)
     old, new = torch.dist_info, torch.site / torch.provenance.stock_dist_info
     if not torch.interrupted:
         (old / RECORD_FILE).replace(old / PENDING_FILE)

@@ -1,0 +1,43 @@
+"""Run a command on a patched torch, and change nothing in its environment."""
+
+import argparse
+
+from threadfix.errors import ThreadfixError
+from threadfix.installed.change import refuse_edits
+from threadfix.installed.distribution import Distribution
+from threadfix.installed.environment import Environment
+from threadfix.installed.state import inspect
+from threadfix.manifest import Manifest
+from threadfix.overlay.launch import default_environment, plan_launch
+from threadfix.overlay.store import overlay_for
+from threadfix.overlay.ticket import leave_outer_overlay
+from threadfix.overlay.watch import keep_ticket
+from threadfix.series import Series
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND..."
+    parser.add_argument(
+        "--venv", help="a venv, a conda environment or a Python (default: the active environment)"
+    )
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run")
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not command:
+        raise ThreadfixError("no command was given.", "Write it as: run -- python train.py")
+    leave_outer_overlay()
+    manifest = Manifest.load()
+    name = default_environment(command[0]) if args.venv is None else args.venv
+    environment = Environment.find(name)
+    torch = Distribution.find(environment.require_torch())
+    series = Series.load(manifest, manifest.release(torch.release))
+    status = inspect(torch, series)
+    refuse_edits(torch, status.edited)
+    overlay = None if status.state == "patched" else overlay_for(environment, torch, series)
+    launch = plan_launch(command, environment, overlay)
+    request = args.argv[: len(args.argv) - len(command) + 1]
+    keep_ticket(request, launch, name, environment, torch, series, overlay)
+    launch.start(command[1:])
+    return 0

@@ -1,0 +1,87 @@
+"""Lead a starting Python to the overlay's torch, and keep it from any unpatched one.
+
+This file is copied into the overlay. Every Python that the command starts runs it, of whatever
+version and environment, so it keeps to old syntax and to modules that load at once.
+"""
+# ruff: noqa: PTH100, PTH110, PTH118, PTH120
+
+import os
+import site
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+SITE = os.path.dirname(os.path.abspath(__file__))
+ROOT = os.path.dirname(os.path.dirname(os.path.dirname(SITE)))
+
+
+def _other_paths() -> "list[str]":
+    return [entry for entry in sys.path if entry != SITE]
+
+
+def _come_first() -> None:
+    sys.path[:] = [SITE, *_other_paths()]
+
+
+class _Refusal(SourceFileLoader):
+    """Fails on import, and not before: a program may well ask only whether torch exists."""
+
+    def exec_module(self, module: object) -> None:
+        raise ImportError(
+            f"{sys.executable} would import {self.path}, which `threadfix run` did not patch. "
+            "Name the environment that has that torch with --venv."
+        )
+
+
+class _Guard:
+    """Looks again when torch is imported, since a program can change sys.path until then."""
+
+    def __init__(self, stock: str) -> None:
+        self._stock = stock
+
+    def find_spec(self, name: str, *_: object, **__: object) -> "ModuleSpec | None":
+        spec = PathFinder.find_spec(name, _other_paths()) if name == "torch" else None
+        if spec is None or spec.origin is None or not spec.has_location:
+            return None
+        folder = os.path.dirname(spec.origin)
+        if os.path.realpath(folder) == self._stock:
+            _come_first()
+            return None
+        if not os.path.exists(os.path.join(folder, "utils", "_compile_lock.py")):
+            spec.loader = _Refusal(name, spec.origin)
+        return spec
+
+
+def become(prefix: str, exec_prefix: str) -> None:
+    """Turn the overlay's Python into the real environment's. Not even -I skips this."""
+    if sys.prefix == prefix:  # site reads a .pth file twice.
+        return
+    _come_first()
+    own, sys.prefix, sys.exec_prefix = sys.prefix, prefix, exec_prefix
+    site.PREFIXES[:] = [prefix if entry == own else entry for entry in site.PREFIXES]
+    if prefix != sys.base_prefix:
+        site.addsitepackages(set(sys.path), [prefix])
+
+
+def start(prefix: str, stock: str) -> None:
+    """What the overlay's sitecustomize does."""
+    site.removeduppaths()
+    sys.meta_path.insert(0, _Guard(stock))
+    if os.path.realpath(sys.prefix) == os.path.realpath(prefix):
+        sys.executable = os.path.join(ROOT, "bin", "python")
+        inherited = os.environ.get("PYTHONPATH", "")
+        if SITE not in inherited.split(os.pathsep):
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, inherited]))
+    else:
+        sys.path[:] = _other_paths()
+    _run_hidden_sitecustomize()
+
+
+def _run_hidden_sitecustomize() -> None:
+    spec = PathFinder.find_spec("sitecustomize", _other_paths())
+    # One that is running already has found and run ours in the same way.
+    running = getattr(sys.modules.get("sitecustomize"), "__file__", None)
+    if spec and spec.loader and spec.origin != running:
+        from importlib.util import module_from_spec
+
+        sys.modules["sitecustomize"] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
