@@ -38,7 +38,7 @@ class Architectures:
         return cls(tuple(dict.fromkeys(names)), reason)
 
     @classmethod
-    def choose(cls, option: str | None, cuda: str) -> "Architectures":
+    def choose(cls, option: str | None, cuda: str, release: str = "0") -> "Architectures":
         if option is not None:
             return cls.parse(option, "from --arch")
         if listed := os.environ.get("TORCH_CUDA_ARCH_LIST"):
@@ -46,7 +46,13 @@ class Architectures:
         if present := _present_gpus():
             return cls.parse(" ".join(present), "this machine's GPUs")
         upstream = next(row for first, row in _UPSTREAM.items() if Version(cuda) >= Version(first))
+        if Version(release).release[:2] >= (2, 11) and Version(cuda) >= Version("12.8"):
+            upstream = upstream.removeprefix("7.0 ")  # Their cuDNN no longer takes it.
         return cls.parse(upstream, "no GPU found, so as in the official wheels")
+
+    @property
+    def oldest(self) -> Version:
+        return min(Version(re.sub(r"[^\d.]", "", name)) for name in self.names)
 
     def missing_from(self, supported: list[str]) -> list[str]:
         """Those that are not among the sm_NN that nvcc lists."""

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from threadfix.errors import ThreadfixError
-from threadfix.files import sha256, write_file
+from threadfix.files import naming, sha256, write_file
 from threadfix.process import Overrides, stream
 from threadfix.progress import say
 from threadfix.source.build_output import BuildProgress, first_error, without_colour
@@ -37,7 +37,7 @@ def compile_wheel(plan: Plan, tree: Tree, venv: Venv, variables: Overrides, out:
 
     say(f"Compiling. The full log is {plan.log}")
     progress, lines = BuildProgress(), []
-    with plan.log.open("a", buffering=1, encoding="utf-8") as log:
+    with naming(plan.log), plan.log.open("a", buffering=1, encoding="utf-8") as log:
         log.write(f"==== {datetime.now().astimezone():%F %T %z}\n{plan.describe()}\n")
 
         def read(line: str) -> None:

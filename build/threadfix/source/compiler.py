@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from threadfix.files import write_files
 from threadfix.process import Command, run, tail
 from threadfix.source.toolkit import Toolkit
 
@@ -20,7 +21,10 @@ _NEWEST = {
     "12.8": {"gcc": 14, "clang": 19},
 }
 
-_PROGRAM = "#include <optional>\nint main() { return std::optional<int>(0).value(); }\n"
+_PROGRAMS = {
+    17: "#include <optional>\nint main() { return std::optional<int>(0).value(); }\n",
+    20: "#include <concepts>\nint main() { return !std::integral<int>; }\n",
+}
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,15 @@ class Compilers:
     def describe(self) -> str:
         return "not found" if self.missing() else "{} {}".format(*_identify(self.cxx))
 
-    def failure_alone(self) -> str | None:
-        return _failure([self.cxx], "check.cpp")
+    def failure_alone(self, standard: int = 17) -> str | None:
+        return _failure([self.cxx], "check.cpp", standard)
 
-    def failure_under(self, toolkit: Toolkit) -> str | None:
-        return _failure([toolkit.nvcc, "-ccbin", self.cuda_host, "-c"], "check.cu")
+    def failure_under(self, toolkit: Toolkit, standard: int = 17) -> str | None:
+        return _failure([toolkit.nvcc, "-ccbin", self.cuda_host, "-c"], "check.cu", standard)
+
+    def is_gcc_before(self, oldest: Version) -> bool:
+        family, version = _identify(self.cxx)
+        return family == "gcc" and version < oldest
 
     def too_new_for(self, cuda: str) -> str | None:
         rows = [row for first, row in _NEWEST.items() if Version(first) <= Version(cuda)]
@@ -71,11 +79,11 @@ def _identify(compiler: str) -> tuple[str, Version]:
     return "gcc", Version(f"{macros.get('__GNUC__', 0)}.{macros.get('__GNUC_MINOR__', 0)}")
 
 
-def _failure(compiler: Command, file_name: str) -> str | None:
-    """What the compiler says if it cannot build a small C++17 program."""
+def _failure(compiler: Command, file_name: str, standard: int) -> str | None:
+    """What the compiler says if it cannot build a small program of that C++ standard."""
     with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
-        (Path(scratch) / file_name).write_text(_PROGRAM)
-        result = run([*compiler, "-std=c++17", file_name], cwd=Path(scratch), check=False)
+        write_files(Path(scratch), {file_name: _PROGRAMS[standard].encode()})
+        result = run([*compiler, f"-std=c++{standard}", file_name], cwd=Path(scratch), check=False)
     if result.returncode == 0:
         return None
     lines = result.stderr.decode(errors="replace").splitlines()

@@ -2,9 +2,18 @@
 
 import os
 from importlib.metadata import distributions
+from pathlib import Path
 
+from packaging.version import Version
+
+from threadfix.source.architectures import Architectures
 from threadfix.source.interpreter import Venv
+from threadfix.source.pins import pinned_version
 from threadfix.source.switches import is_off
+
+# From this cuDNN on, torch raises an error on any GPU that is older than this.
+_FIRST_TO_REFUSE = Version("9.11")
+_OLDEST_GPU = Version("7.5")
 
 
 def cudnn_package(cuda: str) -> str:
@@ -15,8 +24,18 @@ def _is_ours_to_supply() -> bool:
     return not (is_off("USE_CUDNN") or any(name.startswith("CUDNN_") for name in os.environ))
 
 
-def cudnn_build_requirements(cuda: str | None) -> list[str]:
-    return [f"{cudnn_package(cuda)}==9.*"] if cuda and _is_ours_to_supply() else []
+def cudnn_build_requirements(
+    cuda: str | None, tree: Path | None = None, architectures: Architectures | None = None
+) -> list[str]:
+    """The cuDNN that the release pins, unless that would refuse a GPU that the build is for."""
+    if not cuda or not _is_ours_to_supply():
+        return []
+    name = cudnn_package(cuda)
+    pin = pinned_version(tree, cuda, name) if tree else None
+    has_old_gpu = architectures is not None and architectures.oldest < _OLDEST_GPU
+    if has_old_gpu and (pin is None or Version(pin) >= _FIRST_TO_REFUSE):
+        return [f"{name}>=9,<{_FIRST_TO_REFUSE}"]
+    return [f"{name}=={pin or '9.*'}"]
 
 
 def expose_cudnn(venv: Venv) -> dict[str, str]:

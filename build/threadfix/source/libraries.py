@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from threadfix.process import Overrides, run
+from threadfix.source.pins import pinned_version
 
 # Every Linux has these, and loading a second copy of one breaks the process.
 _SYSTEM = re.compile(
@@ -29,6 +30,9 @@ _TOOLKIT_EXTRAS = {
     "libnvrtc": "nvrtc",
 }
 
+# These have packages of their own, nvidia-NAME-cu12, and folders of their own on any CUDA.
+_SEPARATE = {"libcusparseLt": "cusparselt", "libnccl": "nccl", "libnvshmem_host": "nvshmem"}
+
 # Up to CUDA 12 each package has a folder below nvidia/, as a rule named like its extra.
 _FOLDERS = {"cudart": "cuda_runtime", "cupti": "cuda_cupti", "nvrtc": "cuda_nvrtc"}
 
@@ -45,8 +49,21 @@ def toolkit_extra(soname: str) -> str | None:
     return _TOOLKIT_EXTRAS.get(soname.partition(".")[0])
 
 
+def separate_package(soname: str) -> str | None:
+    return _SEPARATE.get(soname.partition(".")[0])
+
+
 def is_from_pypi(soname: str) -> bool:
-    return is_cudnn(soname) or toolkit_extra(soname) is not None
+    return bool(is_cudnn(soname) or toolkit_extra(soname) or separate_package(soname))
+
+
+def separate_requirement(soname: str, linked: Path | None, cuda: str, tree: Path) -> str:
+    """The version that was linked, if its file's name tells, or else the release's."""
+    name = f"nvidia-{separate_package(soname)}-cu{cuda.partition('.')[0]}"
+    if linked and (match := re.search(r"\.so\.(\d+\.\d+\.\d+)", linked.resolve().name)):
+        return f"{name}=={match[1]}.*"
+    pin = pinned_version(tree, cuda, name)
+    return f"{name}=={pin or soname.rpartition('.')[2] + '.*'}"
 
 
 def pypi_folders(sonames: Collection[str], cuda: str) -> list[str]:
@@ -56,7 +73,9 @@ def pypi_folders(sonames: Collection[str], cuda: str) -> list[str]:
     names = {_FOLDERS.get(extra, extra) if major < 13 else f"cu{major}" for extra in extras}
     if any(map(is_cudnn, sonames)):
         names.add("cudnn")
-    return [f"nvidia/{name}/lib" for name in sorted(names)]
+    names.update(filter(None, map(separate_package, sonames)))
+    before_0_7 = ["cusparselt/lib"] if "cusparselt" in names else []
+    return [*(f"nvidia/{name}/lib" for name in sorted(names)), *before_0_7]
 
 
 def linked_files(folder: Path) -> Iterator[Path]:

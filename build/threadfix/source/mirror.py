@@ -9,7 +9,7 @@ import os
 import shutil
 from pathlib import Path
 
-from threadfix.files import write_file
+from threadfix.files import naming, write_file
 from threadfix.series import Change
 from threadfix.source.tree import Tree
 
@@ -45,6 +45,7 @@ def _write(target: Path, content: bytes, *, executable: bool) -> None:
         shutil.rmtree(target)
     # A half-written file differs from its source, so the next run replaces it.
     if not target.exists() or target.read_bytes() != content:
-        target.write_bytes(content)
+        with naming(target):
+            target.write_bytes(content)
     if os.access(target, os.X_OK) != executable:
         target.chmod(0o755 if executable else 0o644)

@@ -18,6 +18,7 @@ from threadfix.source.clone import PYTORCH_REPOSITORY, Clone
 from threadfix.source.compiler import Compilers
 from threadfix.source.interpreter import Interpreter
 from threadfix.source.machine import GIB, Machine
+from threadfix.source.nccl import NCCL_REPOSITORY, clones_nccl
 from threadfix.source.switches import is_off, user_switches
 from threadfix.source.toolkit import Toolkit, cached_prefix, find_toolkit
 from threadfix.source.tree import Tree
@@ -60,7 +61,7 @@ class Plan:
             python=python,
             interpreter=Interpreter.find(python),
             compilers=Compilers.find(),
-            architectures=Architectures.choose(args.arch, cuda) if cuda else None,
+            architectures=Architectures.choose(args.arch, cuda, release.version) if cuda else None,
             toolkit=find_toolkit(cuda) if cuda else None,
             machine=machine,
             jobs=_jobs(args.jobs) or machine.jobs,
@@ -73,6 +74,10 @@ class Plan:
         if isinstance(self.source, Tree) and self.source.version.release[:2] != version.release[:2]:
             version = self.source.version
         return f"{version.public}+{self.variant.label}"
+
+    @property
+    def clones_nccl(self) -> bool:
+        return clones_nccl(self.version, self.variant.cuda, self.source)
 
     @property
     def folder(self) -> Path:
@@ -106,6 +111,8 @@ class Plan:
                 else f"from conda-forge, into {cached_prefix(self.variant.cuda).path}"
             )
             rows["GPUs"] = f"{self.architectures} ({self.architectures.reason})"
+        if self.clones_nccl:
+            rows["NCCL"] = f"PyTorch's build clones it from {NCCL_REPOSITORY}"
         rows["Jobs"] = f"{self.jobs} ({machine.cores} cores, {machine.memory / GIB:.0f} GiB free)"
         if switches := user_switches():
             rows["Switches"] = shlex.join(f"{name}={value}" for name, value in switches.items())
@@ -130,7 +137,7 @@ def _release(
     variant = Variant.parse(args.cuda)
     if not any(variant in release.variants for release in manifest.releases.values()):
         raise ThreadfixError(
-            f"no supported release has an official {variant} wheel, so none is the default.",
+            f"no release is the default for {variant}.",
             f"Choose one with --torch: {', '.join(manifest.releases)}.",
         )
     return default_release(manifest, variant, python)

@@ -1,13 +1,18 @@
 """Find, in a few seconds, everything that would stop a build some hours in."""
 
 import os
+import shutil
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from packaging.version import Version
+
 from threadfix.errors import ThreadfixError
 from threadfix.source.conda import INSTALL_HINT, find_installer
 from threadfix.source.machine import GIB, room_for
+from threadfix.source.nccl import compiles_nccl
+from threadfix.source.needs import Needs
 from threadfix.source.plan import Plan
 from threadfix.source.tree import Tree
 
@@ -23,6 +28,7 @@ def require_ready(plan: Plan, out: Path) -> None:
     problems = [
         *_source(plan),
         *_python(plan),
+        *_programs(plan),
         *_compilers(plan),
         *_toolkit(plan),
         *_resources(plan),
@@ -65,20 +71,46 @@ def _python(plan: Plan) -> Iterator[ThreadfixError]:
         )
 
 
+def _programs(plan: Plan) -> Iterator[ThreadfixError]:
+    if compiles_nccl(plan.variant.cuda) and not shutil.which("make"):
+        yield ThreadfixError(
+            "make was not found, and PyTorch's build compiles NCCL with it.",
+            "Install make, or set USE_NCCL=0.",
+        )
+    if (plan.clones_nccl or not isinstance(plan.source, Tree)) and not shutil.which("git"):
+        yield ThreadfixError(
+            "git was not found, and there are sources to clone.",
+            "Install git, or give --source a tree that has third_party/nccl.",
+        )
+
+
 def _compilers(plan: Plan) -> Iterator[ThreadfixError]:
     compilers, cuda = plan.compilers, plan.variant.cuda
+    needs = Needs.of(plan.version)
+    if cuda and Version(cuda) < needs.cuda:
+        yield ThreadfixError(
+            f"torch {plan.version} needs CUDA {needs.cuda} or later.",
+            "Choose a later --cuda, or an earlier --torch.",
+        )
+        cuda = None
     if missing := compilers.missing():
         yield ThreadfixError(
             f"No compiler was found as {', '.join(missing)}.",
             "Install gcc and g++, or name one program in each of CC and CXX.",
         )
-    elif failure := compilers.failure_alone():
+    elif failure := compilers.failure_alone(needs.standard):
         yield ThreadfixError(
-            f"{compilers.cxx} cannot build a C++17 program:\n{failure}",
+            f"{compilers.cxx} cannot build a C++{needs.standard} program:\n{failure}",
+            "Name another compiler in CC and CXX.",
+        )
+    elif compilers.is_gcc_before(needs.gcc):
+        yield ThreadfixError(
+            f"{compilers.cxx} is {compilers.describe()}, and the C++{needs.standard} of torch "
+            f"{plan.version} needs gcc {needs.gcc} or later.",
             "Name another compiler in CC and CXX.",
         )
     elif cuda and (
-        failure := compilers.failure_under(plan.toolkit)
+        failure := compilers.failure_under(plan.toolkit, needs.standard)
         if plan.toolkit
         else compilers.too_new_for(cuda)
     ):

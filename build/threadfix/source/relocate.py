@@ -8,13 +8,14 @@ copies, and knows nothing of those that other wheels bring.
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from threadfix.errors import ThreadfixError
+from threadfix.files import naming, write_file
 from threadfix.process import run
 from threadfix.progress import say
 from threadfix.source import libraries
@@ -48,22 +49,23 @@ def relocate_wheel(wheel: Path, plan: Plan, venv: Venv, out: Path) -> Path:
     return next(out.glob("*.whl"))
 
 
-def _bundle_libraries(root: Path, patchelf: Path) -> tuple[list[Path], set[str]]:
+def _bundle_libraries(root: Path, patchelf: Path) -> tuple[list[Path], dict[str, Path]]:
     """Copy in each library that nothing else will provide.
 
-    Returns the files that link any library, and the libraries that are left to PyPI.
+    Returns the files that link any library, and the libraries that are left to PyPI, each with a
+    file that links it.
     """
     pending = list(libraries.linked_files(root))
     held = {file.name for file in pending}
     origins = {file: file for file in pending}  # A copy's relative search paths lead nowhere.
     linking: list[Path] = []
-    from_pypi: set[str] = set()
+    from_pypi: dict[str, Path] = {}
     while pending:
         file = pending.pop()
         needed = run([patchelf, "--print-needed", file], check=False).stdout.decode().split()
         if needed:
             linking.append(file)
-        from_pypi.update(filter(libraries.is_from_pypi, needed))
+        from_pypi |= dict.fromkeys(filter(libraries.is_from_pypi, needed), origins[file])
         for soname in needed:
             if soname in held or soname in from_pypi or libraries.is_from_machine(soname):
                 continue
@@ -75,15 +77,19 @@ def _bundle_libraries(root: Path, patchelf: Path) -> tuple[list[Path], set[str]]
                 )
             say(f"  Bundling {found}")
             copy = root / "torch" / "lib" / soname
-            shutil.copyfile(found, copy)
+            with naming(copy):
+                shutil.copyfile(found, copy)
             held.add(soname)
             origins[copy] = found
             pending.append(copy)
     return linking, from_pypi
 
 
-def _cuda_requirements(sonames: Collection[str], cuda: str, tree: Path, venv: Venv) -> list[str]:
+def _cuda_requirements(sonames: Mapping[str, Path], cuda: str, tree: Path, venv: Venv) -> list[str]:
     requirements = [cudnn_requirement(venv, cuda, n) for n in filter(libraries.is_cudnn, sonames)]
+    for soname in filter(libraries.separate_package, sorted(sonames)):
+        linked = libraries.resolve_libraries(sonames[soname], {}).get(soname)
+        requirements.append(libraries.separate_requirement(soname, linked, cuda, tree))
     if extras := sorted(set(filter(None, map(libraries.toolkit_extra, sonames)))):
         requirements.append(f"cuda-toolkit[{','.join(extras)}]=={cuda}.*")
     # Inductor compiles for a GPU with Triton. Upstream's release scripts read the same file.
@@ -101,4 +107,4 @@ def _declare(root: Path, requirements: list[str]) -> None:
     names = {canonicalize_name(Requirement(text).name) for text in declared}
     added = [text for text in requirements if Requirement(text).name not in names]
     lines = [head.rstrip("\n"), *(f"Requires-Dist: {text}" for text in added)]
-    metadata.write_text("\n".join(lines) + (gap or "\n") + body, "utf-8")
+    write_file(metadata, ("\n".join(lines) + (gap or "\n") + body).encode())

@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -71,7 +72,9 @@ class Tree:
     @cached_property
     def _git(self) -> Git | None:
         git = Git(self.folder, as_user=True)
-        return git if git.succeeds("rev-parse", "--verify", "HEAD") else None
+        return (
+            git if shutil.which("git") and git.succeeds("rev-parse", "--verify", "HEAD") else None
+        )
 
     def commit(self) -> str | None:
         """The commit that is checked out, marked if tracked files differ from it."""

@@ -31,6 +31,7 @@ def build_variables(plan: Plan, venv: Venv) -> Overrides:
         "PYTORCH_BUILD_NUMBER": "1",  # Any higher number becomes a .postN.
         # The copy is no repository, and must not take its commit from one that encloses it.
         "GIT_CEILING_DIRECTORIES": str(plan.folder.resolve()),
+        "DESIRED_CUDA": plan.variant.option,  # It picks the version of NCCL.
         "USE_CUDA": "1" if plan.toolkit else "0",
     }
     if plan.toolkit:

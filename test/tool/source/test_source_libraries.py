@@ -3,14 +3,17 @@
 from pathlib import Path
 
 import pytest
+from source_project import write_program
 
 from miniature import make_wheel, output
 from threadfix.errors import ThreadfixError
 from threadfix.files import write_files
 from threadfix.request import running_python
-from threadfix.source.cudnn import cudnn_requirement, expose_cudnn
+from threadfix.source.architectures import Architectures
+from threadfix.source.cudnn import cudnn_build_requirements, cudnn_requirement, expose_cudnn
 from threadfix.source.interpreter import Interpreter
 from threadfix.source.libraries import pypi_folders
+from threadfix.source.relocate import _bundle_libraries, _cuda_requirements
 from threadfix.source.verify import verify_wheel
 from threadfix.variant import CPU
 
@@ -52,3 +55,63 @@ def test_cudnn_from_pypi_is_linkable_and_pinned(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDNN_ROOT", str(tmp_path / "my own"))
     assert expose_cudnn(venv) == {}
     assert cudnn_requirement(venv, "12.8", "libcudnn.so.8") == "nvidia-cudnn-cu12==8.*"
+
+
+@pytest.fixture
+def pins(tmp_path):
+    table = """
+FULL_VERSIONS = {
+    "12.6": "12.6.3",
+    "12.8": "12.8.1",
+}
+REQUIREMENTS = {
+    "12.6": (
+        "nvidia-cudnn-cu12==9.10.2.21; platform_system == 'Linux' | "
+    ),
+    "12.8": (
+        "nvidia-cudnn-cu12==9.19.0.56; platform_system == 'Linux' | "
+        "nvidia-nvshmem-cu12==3.4.5; platform_system == 'Linux'"
+    ),
+}
+"""
+    write_files(tmp_path, {".github/scripts/generate_binary_build_matrix.py": table.encode()})
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("cuda", "gpus", "wanted"),
+    [
+        ("12.8", "7.5 9.0a", "cu12==9.19.0.56"),
+        ("12.9", "12.0+PTX", "cu12==9.19.0.56"),
+        ("12.6", "6.0", "cu12==9.10.2.21"),
+        ("12.4", "9.0", "cu12==9.10.2.21"),
+        ("12.8", "7.0 10.0", "cu12>=9,<9.11"),
+        ("13.0", "9.0", "cu13==9.*"),
+    ],
+)
+def test_cudnn_is_the_releases_if_that_takes_the_gpus(pins, monkeypatch, cuda, gpus, wanted):
+    monkeypatch.delenv("USE_CUDNN")
+    requirements = cudnn_build_requirements(cuda, pins, Architectures.parse(gpus, ""))
+    assert requirements == [f"nvidia-cudnn-{wanted}"]
+
+
+def test_nccl_cusparselt_and_nvshmem_are_required_and_not_bundled(tree, pins, tmp_path):
+    link = ("g++", "-shared", "-fPIC", "-Wl,--no-as-needed", "third_party/helper/helper.cpp")
+    sonames = ["libnccl.so.2", "libcusparseLt.so.0", "libnvshmem_host.so.3", "libother.so.1"]
+    for soname in sonames:
+        output(*link, f"-Wl,-soname,{soname}", "-o", soname, cwd=tree)
+    (tree / "libnccl.so.2").symlink_to((tree / "libnccl.so.2").rename(tree / "libnccl.so.2.28.9"))
+    lib = tmp_path / "unpacked/torch/lib"
+    lib.mkdir(parents=True)
+    output(*link, *sonames, f"-Wl,-R,{tree}", "-o", lib / "libtorch.so", cwd=tree)
+    needed = write_program(tmp_path / "patchelf", 'objdump -p "$2" | sed -n "s/ *NEEDED *//p"')
+
+    _, from_pypi = _bundle_libraries(lib.parent.parent, needed)
+    assert sorted(path.name for path in lib.iterdir()) == ["libother.so.1", "libtorch.so"]
+    assert _cuda_requirements(from_pypi, "12.8", pins, venv=None) == [
+        "nvidia-cusparselt-cu12==0.*",
+        "nvidia-nccl-cu12==2.28.9.*",
+        "nvidia-nvshmem-cu12==3.4.5",
+    ]
+    folders = {f"nvidia/{name}/lib" for name in ("cusparselt", "nccl", "nvshmem")}
+    assert folders <= set(pypi_folders(from_pypi, "13.0"))

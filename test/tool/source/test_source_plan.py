@@ -15,7 +15,10 @@ from source_project import (
 from miniature import git
 from threadfix import cli
 from threadfix.source import conda, machine, toolkit
+from threadfix.source.interpreter import Venv
 from threadfix.source.machine import GIB, Machine
+from threadfix.source.plan import Plan
+from threadfix.source.variables import build_variables
 
 
 @pytest.fixture
@@ -25,6 +28,7 @@ def programs(tree, tmp_path, monkeypatch):
     folder.mkdir()
     for name in ("as", "g++", "gcc", "git", "ld", "mkdir", "sh", "basename", "sed", "uname"):
         (folder / name).symlink_to(shutil.which(name))
+    write_program(folder / "make", "exit 1")
     monkeypatch.setenv("PATH", str(folder))
     for name in ("CC", "CXX", "MAMBA_EXE", "CONDA_EXE"):
         monkeypatch.delenv(name, raising=False)
@@ -155,6 +159,41 @@ def test_tree_of_another_release_keeps_its_version(build, tree):
     options = ("--from-source", "--dry-run", "--source", tree, "--cuda", "cpu")
     assert "has no series of its own" in build(*options, status=1)
     assert "torch 2.17.0a0+cpu" in build(*options, "--torch", "2.10.0", status=0)
+
+
+def test_nccl_needs_make_and_a_clone(build, programs, tree, monkeypatch):
+    write_program(programs / "micromamba", "exit 1")
+    options = ("--from-source", "--dry-run", "--source", tree, "--cuda", "12.8")
+    assert "clones it from https://github.com/NVIDIA/nccl" in build(*options, status=0)
+    (programs / "make").unlink()
+    (tree / "third_party/nccl").mkdir()
+    text = build(*options, status=1)
+    assert "make was not found" in text and "clones" not in text
+    monkeypatch.setenv("USE_NCCL", "0")
+    build(*options, status=0)
+
+
+def test_build_is_told_which_nccl_to_take(tree, tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_CCACHE", "0")
+    monkeypatch.setenv("DESIRED_CUDA", "cu130")
+    plan = Plan.make(cli.make_parser().parse_args(["build", "--torch=2.10.0", "--cuda=12.6"]))
+    assert build_variables(plan, Venv(tmp_path))["DESIRED_CUDA"] == "12.6"
+
+
+def test_later_releases_need_more_of_the_toolchain(build, programs, tree, monkeypatch):
+    write_program(programs / "micromamba", "exit 1")
+    options = ("--from-source", "--dry-run", "--source", tree, "--torch", "2.10.0", "--cuda")
+    compilers = {
+        "cannot build a C++20": 'case "$1" in -std=c++20) exit 1;; esac; exec g++ "$@"',
+        "needs gcc 11.3": 'case "$1" in -dM) echo "#define __GNUC__ 10";; *) exec g++ "$@";; esac',
+    }
+    for saying, script in compilers.items():
+        monkeypatch.setenv("CXX", str(write_program(programs / "old-g++", script)))
+        (tree / "version.txt").write_text("2.11.0a0\n")
+        build(*options, "12.4", status=0)
+        (tree / "version.txt").write_text("2.16.0a0\n")
+        text = build(*options, "12.4", status=1)
+        assert saying in text and "needs CUDA 12.6 or later" in text
 
 
 def test_jobs_follow_a_containers_limits(tmp_path, monkeypatch):
