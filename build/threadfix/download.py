@@ -15,18 +15,25 @@ from threadfix.files import sha256, write_file
 from threadfix.locking import exclusive
 from threadfix.manifest import Manifest
 from threadfix.pip_client import PIP, UNCONSTRAINED
-from threadfix.process import stream, tail
+from threadfix.process import Overrides, run, stream, tail
 from threadfix.progress import Meter, say
 from threadfix.request import Request, running_python
+from threadfix.variant import Variant
 from threadfix.wheel import TorchWheel
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
 
 _UNREACHABLE = "Check the network and pip's index, proxy and certificates, or use --wheel FILE."
+_ELSEWHERE = "Name an index that has it with --index-url, or use --wheel."
 # What pip says, what that means, and what to do about it.
 _DIAGNOSES = (
     ("DO NOT MATCH THE HASHES", "does not match the index's hash", "Try again, or another index."),
-    ("No space left", "does not fit on the disk", "Free some, or set THREADFIX_CACHE_DIR."),
+    (
+        "No space left",
+        "does not fit on the disk of {folder}",
+        "Free some, or set THREADFIX_CACHE_DIR.",
+    ),
+    ("File too large|quota exceeded", "does not fit in {folder}", "Set THREADFIX_CACHE_DIR."),
     (r"Wheel .* is invalid", "is damaged on the index", "Try another index."),
     (r"Retrying \(|Could not fetch URL|onnection", "could not be fetched", _UNREACHABLE),
 )
@@ -60,6 +67,32 @@ def wheel_for_sources(manifest: Manifest, version: str, given: Sequence[Path]) -
     return official_wheel(Request(version, release.pypi_variant if release else None, python))
 
 
+def releases_on_index(variant: Variant, python: str, index_url: str | None) -> set[str]:
+    """Those that have a wheel of this build. An index that cannot be reached has none."""
+    command = [*PIP, "index", "versions", "torch", "--retries=1", *_wheels_for(python)]
+    found: set[str] = set()
+    for index in _indexes(variant, index_url):
+        answer = run(command, env=_settings(index), check=False).stdout.decode(errors="replace")
+        listed = answer.partition("Available versions:")[2].partition("\n")[0]
+        found |= set(re.findall(rf" ([\d.]+)\+{variant.label}(?:,|$)", listed))
+    return found
+
+
+def _indexes(variant: Variant, index_url: str | None) -> list[str | None]:
+    """Where to look for a labelled build, in turn. None is pip's configured index."""
+    return [index_url] if index_url else [None, f"{PYTORCH_INDEX}/{variant.label}"]
+
+
+def _wheels_for(python: str) -> list[str]:
+    version, abi = python.removesuffix("t"), python.replace(".", "")
+    return ["--only-binary=:all:", f"--python-version={version}", f"--abi=cp{abi}"]
+
+
+def _settings(index: str | None) -> Overrides:
+    # The URL may hold a password, which a command line would show to other users.
+    return {**UNCONSTRAINED, **({"PIP_INDEX_URL": index} if index else {})}
+
+
 def _cached(folder: Path) -> TorchWheel | None:
     for receipt in folder.glob("*.whl.sha256"):
         try:
@@ -83,9 +116,7 @@ def _sources(request: Request) -> list[tuple[str, str | None]]:
     # PyPI's wheels for other processors need not have the CUDA version of the x86_64 one.
     if request.on_pypi and platform.machine() == "x86_64":
         return [plain, (labelled, request.index_url)]
-    if request.index_url:
-        return [(labelled, request.index_url)]
-    return [(labelled, None), (labelled, f"{PYTORCH_INDEX}/{request.variant.label}")]
+    return [(labelled, index) for index in _indexes(request.variant, request.index_url)]
 
 
 def _download(request: Request, folder: Path) -> TorchWheel:
@@ -111,15 +142,18 @@ def _download(request: Request, folder: Path) -> TorchWheel:
 def _fetch(request: Request, staging: Path) -> Path:
     failures: dict[str | None, ThreadfixError] = {}
     for version, index_url in _sources(request):
-        if index_url in failures and failures[index_url].hint == _UNREACHABLE:
+        if index_url in failures and failures[index_url].hint.startswith(_UNREACHABLE):
             continue
         status, output = _pip_download(version, request.python, index_url, staging)
         if status == 0:
             return next(staging.glob("*.whl"))
         meaning, hint = next(
             (diagnosis[1:] for diagnosis in _DIAGNOSES if re.search(diagnosis[0], output)),
-            ("is not on the index", "Name an index that has it with --index-url, or use --wheel."),
+            ("is not on the index", request.if_absent or _ELSEWHERE),
         )
+        meaning = meaning.format(folder=staging.parent)
+        if hint == _UNREACHABLE and request.if_absent:
+            hint += f"\nIt may not exist at all. {request.if_absent}"
         error = ThreadfixError(f"{request} {meaning}. pip said:\n{tail(output, 5)}", hint)
         if "No matching distribution" not in output:  # It was found, so look no further.
             raise error
@@ -145,12 +179,9 @@ def _pip_download(version: str, python: str, index: str | None, folder: Path) ->
         f"torch==={version}",
         "--no-deps",
         "--no-cache-dir",
-        "--only-binary=:all:",
         "--progress-bar=raw",
-        f"--python-version={python.removesuffix('t')}",
-        f"--abi=cp{python.replace('.', '')}",
+        *_wheels_for(python),
         f"--dest={folder}",
     ]
-    # The URL may hold a password, which a command line would show to other users.
-    env = {**UNCONSTRAINED, "TMPDIR": str(folder), **({"PIP_INDEX_URL": index} if index else {})}
+    env = {**_settings(index), "TMPDIR": str(folder)}
     return stream(command, on_line, env=env), "\n".join(lines)

@@ -3,12 +3,18 @@
 import re
 import sys
 import sysconfig
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+
+from packaging.version import Version
 
 from threadfix.errors import ThreadfixError
 from threadfix.manifest import Manifest, Release
 from threadfix.progress import say
 from threadfix.variant import Variant
+
+# Gives the releases that have a wheel of this build, for this Python, on this index.
+AskIndex = Callable[[Variant, str, str | None], Collection[str]]
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class Request:
     python: str
     on_pypi: bool = True
     index_url: str | None = None
+    if_absent: str = ""  # What to try if no index has it.
 
     def __str__(self) -> str:
         variant = f"{self.variant}, " if self.variant else ""
@@ -38,16 +45,19 @@ def parse_python(text: str) -> str:
 
 
 def default_release(manifest: Manifest, variant: Variant, python: str | None = None) -> Release:
-    """The newest release that has this build on PyPI, or else on PyTorch's index."""
+    """With no network: the newest release that is known to have this build, best on PyPI."""
     built = [release for release in manifest.releases.values() if variant in release.variants]
     if not built:
         known = {v.option for release in manifest.releases.values() for v in release.variants}
         raise ThreadfixError(
-            f"no supported release has an official {variant} wheel.",
+            f"no supported release has an official {variant} wheel that could be found.",
             f"Use --cuda with one of {', '.join(sorted(known))}; "
             "or choose --torch and compile it with --from-source.",
         )
-    usable = [release for release in built if python in release.pythons] or built
+    return _newest([release for release in built if python in release.pythons] or built, variant)
+
+
+def _newest(usable: Sequence[Release], variant: Variant) -> Release:
     chosen = ([release for release in usable if release.pypi_variant == variant] or usable)[-1]
     if others := [release.version for release in usable if release is not chosen]:
         choices = ", ".join(others)
@@ -62,6 +72,7 @@ def resolve(
     cuda: str | None = None,
     python: str | None = None,
     index_url: str | None = None,
+    ask: AskIndex | None = None,
 ) -> Request:
     python = parse_python(python) if python else running_python()
     if torch:
@@ -69,23 +80,28 @@ def resolve(
         variant = Variant.parse(cuda) if cuda else release.pypi_variant
     elif cuda:
         variant = Variant.parse(cuda)
-        release = default_release(manifest, variant, python)
+        releases = manifest.releases.values()
+        on_pypi = any(known.pypi_variant == variant for known in releases)
+        offered = ask(variant, python, index_url) if ask and not on_pypi else ()
+        usable = [known for known in releases if known.version in offered]
+        # With no answer, as when offline, a release that we know of may be in the cache.
+        release = _newest(usable, variant) if usable else default_release(manifest, variant, python)
     else:
         raise ThreadfixError(
             "no torch was chosen.", "Give --cuda 12.8, --torch 2.11.0, or both. `list` shows them."
         )
-    # Someone else's index may have builds that PyTorch's lacks.
-    if variant not in release.variants and not index_url:
+    other_python = f"Use --python with one of {', '.join(release.pythons)}."
+    oldest = min(Version(known.removesuffix("t")) for known in release.pythons)
+    if Version(python.removesuffix("t")) < oldest and not index_url:
+        raise ThreadfixError(
+            f"torch {release.version} has no official wheel for Python {python}.", other_python
+        )
+    # Only the index knows what exists. The builds that we know of serve as advice.
+    if_absent = "" if python in release.pythons else other_python
+    if variant not in release.variants:
         others = [r for r in manifest.releases.values() if variant in r.variants]
         others = [r for r in others if r.pypi_variant == variant] or others
         choose = f" choose --torch {others[-1].version}," if others else ""
-        raise ThreadfixError(
-            f"torch {release.version} has no official {variant} wheel.",
-            f"Use --cuda {release.pypi_cuda},{choose} or compile it with --from-source.",
-        )
-    if python not in release.pythons and not index_url:
-        raise ThreadfixError(
-            f"torch {release.version} has no official wheel for Python {python}.",
-            f"Use --python with one of {', '.join(release.pythons)}.",
-        )
-    return Request(release.version, variant, python, variant == release.pypi_variant, index_url)
+        if_absent = f"Use --cuda {release.pypi_cuda},{choose} or compile it with --from-source."
+    on_pypi = variant == release.pypi_variant
+    return Request(release.version, variant, python, on_pypi, index_url, if_absent)

@@ -12,7 +12,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from threadfix.errors import ThreadfixError
-from threadfix.files import sha256_file
+from threadfix.files import naming, sha256_file
 from threadfix.provenance import RECORD_FILE
 from threadfix.variant import Variant
 from threadfix.version_file import VERSION_FILE, VersionFile
@@ -21,7 +21,8 @@ from threadfix.version_file import VERSION_FILE, VersionFile
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        yield
+        with naming(path):
+            yield
     except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError, RuntimeError) as error:
         raise ThreadfixError(
             f"{path} is truncated or damaged ({error}).", "Download it again."

@@ -63,11 +63,6 @@ def test_pips_cap_on_torch_does_not_apply(tool, index, wheel, tmp_path, monkeypa
         (["--torch", "1.13.0"], "Supported: 2.9.0, 2.10.0, 2.11.0"),
         (["--torch", "latest"], "is not a torch release"),
         (["--cuda", "12"], "is not a CUDA version"),
-        (["--cuda", "10.2"], "no supported release has an official CUDA 10.2 wheel"),
-        (
-            ["--torch", "2.9", "--cuda", "13.0"],
-            "Use --cuda 12.8, choose --torch 2.11.0, or compile",
-        ),
         (["--cuda", "12.8", "--python", "3.8"], "no official wheel for Python 3.8"),
         (["--cuda", "12.8", "--python", "two"], "is not a Python version"),
     ],
@@ -77,7 +72,50 @@ def test_impossible_request_is_refused_offline(tool, index, options, saying):
     assert index.requests == []
 
 
+@pytest.mark.parametrize("options", [["--torch", "2.10.0"], []])
+@pytest.mark.parametrize("place", ["simple", "whl/cu129"])
+def test_the_index_decides_which_builds_exist(tool, index, tmp_path, options, place):
+    for version in ("2.9.0", "2.10.0", "2.99.0"):
+        index.publish(make_wheel(tmp_path, version, cuda="12.9", local="cu129"), place)
+    index.publish(make_wheel(tmp_path, "2.11.0", cuda="12.6", local="cu126"), place)
+    built = tool.succeeds("build", "--cuda", "12.9", *options)
+    assert built.wheel.name == f"torch-2.10.0+cu129.threadfix1-{TAG}.whl"
+
+
+def test_the_index_decides_which_pythons_have_wheels(tool, index, tmp_path):
+    tag = "cp319-cp319-" + TAG.rpartition("-")[2]
+    options = ("build", "--cuda", "12.8", "--python", "3.19")
+    tool.refuses(*options, saying="Use --python with one of")
+    index.publish(make_wheel(tmp_path, tag=tag))
+    assert tool.succeeds(*options).wheel.name.endswith(f"-{tag}.whl")
+
+
+def test_cached_build_needs_no_index(tool, index, tmp_path):
+    index.publish(make_wheel(tmp_path, "2.11.0", cuda="cpu", local="cpu"))
+    built = tool.succeeds("build", "--cuda", "cpu").wheel
+    index.close()
+    assert tool.succeeds("build", "--cuda", "cpu").wheel == built
+
+
+@pytest.mark.parametrize("command", ["download", "build", "install", "run"])
+def test_file_that_cannot_be_written_is_named(tool, index, wheel, venv, tmp_path, command):
+    index.publish(wheel)
+    arguments = {
+        "download": ["build", "--cuda", "12.8"],
+        "build": ["build", "--wheel", wheel],
+        "install": ["install", venv.install(wheel).path],
+        "run": ["run", "--venv", venv.path, "--", "true"],
+    }
+    limit = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    process = start_tool(*arguments[command], before=f"{limit}; sys.dont_write_bytecode = True")
+    error = process.communicate()[1].partition("error: ")[2]
+    assert process.returncode == 1 and str(tmp_path) in error.splitlines()[0]
+
+
 def test_wheel_that_the_index_lacks(tool):
+    tool.refuses("build", "--cuda", "10.2", saying="no supported release has an official CUDA 10.2")
+    advice = "Use --cuda 12.8, choose --torch 2.11.0, or compile"
+    tool.refuses("build", "--torch", "2.9", "--cuda", "13.0", saying=advice)
     tool.refuses("build", "--cuda", "12.8", saying="is not on the index")
 
 

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from threadfix.commands.options import add_wheel_choice, require_match
-from threadfix.download import official_wheel
+from threadfix.download import official_wheel, releases_on_index
 from threadfix.errors import ThreadfixError
 from threadfix.manifest import Manifest
 from threadfix.progress import say
@@ -54,7 +54,12 @@ def _from_official_wheel(args: argparse.Namespace) -> Path:
         series = Series.load(manifest, manifest.release(wheel.release))
     else:
         request = resolve(
-            manifest, torch=args.torch, cuda=args.cuda, python=args.python, index_url=args.index_url
+            manifest,
+            torch=args.torch,
+            cuda=args.cuda,
+            python=args.python,
+            index_url=args.index_url,
+            ask=releases_on_index,
         )
         series = Series.load(manifest, manifest.release(request.version))
         wheel = official_wheel(request)

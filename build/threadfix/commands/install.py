@@ -6,7 +6,7 @@ from pathlib import Path
 
 from threadfix.cache import cache_dir
 from threadfix.commands.options import add_environment, add_wheel_choice, require_match
-from threadfix.download import official_wheel
+from threadfix.download import official_wheel, releases_on_index
 from threadfix.errors import ThreadfixError
 from threadfix.installed import in_place
 from threadfix.installed.distribution import Distribution
@@ -50,6 +50,7 @@ def _install_wheel(environment: Environment, manifest: Manifest, args: argparse.
         cuda=args.cuda,
         python=environment.python_version,
         index_url=args.index_url,
+        ask=releases_on_index,
     )
     series = Series.load(manifest, manifest.release(request.version))
     with tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as scratch:
