@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from threadfix.files import Files, write_files
 from threadfix.process import run
 
 # Set by git for its hooks and aliases, these would point us at the caller's repository.
@@ -58,18 +60,32 @@ class Git:
         options = ["--quiet", "--allow-empty", *([f"--author={author}"] if author else [])]
         self.run("commit", *options, "--file=-", stdin=message.encode())
 
-    def read(self, revision: str, paths: list[str]) -> dict[str, bytes]:
+    def commit_change(self, after: Files, paths: Sequence[str], message: str, author: str) -> None:
+        """Commit `paths` as `after` has them. Those that it lacks are deleted."""
+        for path in set(paths).difference(after):
+            (self.folder / path).unlink()
+        write_files(self.folder, after)
+        self.run("update-index", "--add", "--remove", "--", *paths)
+        options = ["--quiet", "--untracked-files=no", *([f"--author={author}"] if author else [])]
+        self.run("commit", *options, "--file=-", stdin=message.encode())
+
+    def read(self, revision: str, paths: Sequence[str]) -> dict[str, bytes]:
         """The content at `revision` of those of `paths` that exist there."""
-        query = "".join(f"{revision}:{path}\n" for path in paths)
+        found = self.read_objects([f"{revision}:{path}" for path in paths])
+        return {name.removeprefix(f"{revision}:"): content for name, content in found.items()}
+
+    def read_objects(self, names: Sequence[str]) -> dict[str, bytes]:
+        """Those that exist of some objects, each named as REVISION:PATH."""
+        query = "".join(f"{name}\n" for name in names)
         answer = self.run("cat-file", "--batch", stdin=query.encode()).stdout
-        files, position = {}, 0
-        for path in paths:
+        found, position = {}, 0
+        for name in names:
             start = answer.index(b"\n", position) + 1
             header, position = answer[position:start].split(), start
-            if header[-1] != b"missing":
-                files[path] = answer[start : start + int(header[-1])]
-                position += len(files[path]) + 1
-        return files
+            if header[-1].isdigit():
+                found[name] = answer[start : start + int(header[-1])]
+                position += len(found[name]) + 1
+        return found
 
     def unfinished_work(self) -> str | None:
         """Why this repository is not at rest, if it is not."""

@@ -1,40 +1,35 @@
-"""patches/manifest.json: the supported releases, their series, and the fixes."""
+"""What patches/ says: the supported releases, their series, and the fixes.
+
+    fixes.toml, releases.toml   written by hand
+    series/2.11                 the patches of 2.11.0 and of later releases, up to the next file
+    hashes.lock                 generated
+
+Format 1 had all of that in manifest.json, which is still read.
+"""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from threadfix.errors import ThreadfixError
-from threadfix.files import Files, is_inside, sha256, write_file
+from threadfix.files import is_inside
+from threadfix.hashes import LOCK_FILE, Locked, read_lock
+from threadfix.hashes import FileHashes as FileHashes
+from threadfix.hashes import hash_of as hash_of
+from threadfix.hashes import parse_hashes as parse_hashes
 from threadfix.project import patches_dir
+from threadfix.tables import CORRECT, Table, read_lines
 from threadfix.variant import CPU, Variant
 
-FORMAT = 1
-FILE_NAME = "manifest.json"
-
-
-@dataclass(frozen=True)
-class FileHashes:
-    """The sha256 of a file before and after a series. None means that it does not exist."""
-
-    before: str | None
-    after: str | None
-
-
-def hash_of(files: Files, path: str) -> str | None:
-    return sha256(files[path]) if path in files else None
-
-
-def parse_hashes(table: Mapping[str, Any]) -> dict[str, FileHashes]:
-    for path in table:
-        if not is_inside(path):
-            raise ValueError(f"the path {path!r} leaves the tree")
-    return {path: FileHashes(row["before"], row["after"]) for path, row in table.items()}
+FORMAT = 2
+FIXES_FILE, RELEASES_FILE, SERIES_FOLDER = "fixes.toml", "releases.toml", "series"
+FORMAT_1_FILE = "manifest.json"
+_NO_SUBJECTS = ("modules", SERIES_FOLDER, "upstream")
 
 
 def normalize_release(text: str) -> str:
@@ -51,6 +46,8 @@ class Fix:
     summary: str
     needed: str  # A version specifier: the releases that have the fault.
     upstream: bool = True  # Whether it belongs in the pull request.
+    subject: str = ""  # The folder of its patches.
+    includes: tuple[str, ...] = ()  # Other fixes whose faults its patches mend too.
 
     def is_needed_by(self, version: str) -> bool:
         return SpecifierSet(self.needed).contains(version, prereleases=True)
@@ -63,8 +60,10 @@ class Release:
     pypi_cuda: str  # Of the Linux x86_64 wheel.
     index_cuda: tuple[str, ...]  # On PyTorch's own index.
     pythons: tuple[str, ...]
-    series: tuple[str, ...]  # Paths below patches/, each in the folder of its fix.
+    series: tuple[str, ...]  # Paths below patches/.
     files: Mapping[str, FileHashes]
+    fixes: tuple[str, ...] = ()  # Those that have patches, and those that they include.
+    anchors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # For each patch.
 
     @property
     def pypi_variant(self) -> Variant:
@@ -74,10 +73,6 @@ class Release:
     def variants(self) -> tuple[Variant, ...]:
         cudas = sorted({self.pypi_cuda, *self.index_cuda}, key=Version)
         return (*map(Variant.parse, cudas), CPU)
-
-    @property
-    def fixes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name.partition("/")[0] for name in self.series))
 
 
 @dataclass(frozen=True)
@@ -90,43 +85,28 @@ class Manifest:
     @classmethod
     def load(cls, folder: Path | None = None) -> "Manifest":
         folder = folder or patches_dir()
-        path = folder / FILE_NAME
-        try:
-            # From bytes, json takes the byte order marks that Windows editors add.
-            data = json.loads(path.read_bytes())
-            if type(data["format"]) is not int:
-                raise TypeError("'format' must be a whole number")
-            if data["format"] != FORMAT:
-                raise ThreadfixError(
-                    f"{path} has format {data['format']!r}, and this tool reads format {FORMAT}.",
-                    "Update the tool.",
-                )
-            fixes = {name: _parse_fix(row) for name, row in data["fixes"].items()}
-            rows = data["releases"]
-            releases = {v: _parse_release(v, rows[v]) for v in sorted(rows, key=Version)}
-            return cls(folder, int(data["revision"]), fixes, releases)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            problem = f"it lacks the key {error}" if isinstance(error, KeyError) else error
-            raise ThreadfixError(
-                f"{path} is not a valid manifest: {problem}.", "Correct it, or restore it from git."
-            ) from error
-
-    def save(self) -> None:
-        releases = {v: asdict(self.releases[v]) for v in sorted(self.releases, key=Version)}
-        for row in releases.values():
-            del row["version"]
-        fixes = {name: asdict(fix) for name, fix in self.fixes.items()}
-        for row in fixes.values():
-            if row["upstream"]:
-                del row["upstream"]
-        data = {
-            "format": FORMAT,
-            "revision": self.revision,
-            "fixes": fixes,
-            "releases": releases,
-        }
-        text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
-        write_file(self.folder / FILE_NAME, text.encode())
+        if (folder / FORMAT_1_FILE).exists() and not (folder / RELEASES_FILE).exists():
+            return _load_format_1(folder)
+        top = Table.load(folder / RELEASES_FILE)
+        _require_format(top, FORMAT)
+        top.allow(("format", "revision", "releases"))
+        fixes = _parse_fixes(Table.load(folder / FIXES_FILE), has_subjects=True)
+        lists, lock = _read_series(folder / SERIES_FOLDER), read_lock(folder / LOCK_FILE)
+        releases = {}
+        for version, row in _release_tables(top).items():
+            row.allow(("commit", "pypi_cuda", "index_cuda", "pythons"))
+            locked = lock.get(version, Locked())
+            older = [start for start in lists if start <= Version(version) and version in lock]
+            series = lists[max(older)] if older else ()
+            own = [locked.fixes[name] for name in series if name in locked.fixes]
+            releases[version] = replace(
+                _parse_release(version, row),
+                series=series,
+                files=locked.files,
+                fixes=with_included(fixes, own, version),
+                anchors=locked.anchors,
+            )
+        return cls(folder, top.get("revision", int), fixes, releases)
 
     def release(self, version: str) -> Release:
         version = normalize_release(version)
@@ -159,31 +139,117 @@ class Manifest:
         )
 
 
-def _parse_fix(row: Mapping[str, Any]) -> Fix:
-    fix = Fix(**row)
-    SpecifierSet(fix.needed)
-    if not isinstance(fix.upstream, bool):
-        raise TypeError("'upstream' must be true or false")
-    return fix
+def with_included(fixes: Mapping[str, Fix], names: Iterable[str], version: str) -> tuple[str, ...]:
+    """Each of `names` once, followed by those that it includes and that the release needs."""
+    found = []
+    for name in dict.fromkeys(names):
+        included = fixes[name].includes if name in fixes else ()
+        found += [name, *(other for other in included if fixes[other].is_needed_by(version))]
+    return tuple(dict.fromkeys(found))
 
 
-def _strings(row: Mapping[str, Any], key: str) -> tuple[str, ...]:
-    if not isinstance(row[key], list) or not all(isinstance(item, str) for item in row[key]):
-        raise TypeError(f"{key!r} must be a list of strings")
-    return tuple(row[key])
+def _require_format(top: Table, known: int) -> None:
+    if (found := top.get("format", int)) != known:
+        raise ThreadfixError(
+            f"{top.path} has format {found}, and this tool reads format {known}.",
+            "Update the tool.",
+        )
 
 
-def _parse_release(version: str, row: Mapping[str, Any]) -> Release:
-    series = _strings(row, "series")
-    for name in series:
-        if name.count("/") != 1 or not is_inside(name):
-            raise ValueError(f"{name!r} is not of the form FIX/NAME.patch")
-    return Release(
+def _parse_fixes(top: Table, *, has_subjects: bool) -> dict[str, Fix]:
+    fixes = {}
+    for name, row in top.tables().items():
+        row.allow(("subject", "summary", "needed", "upstream", "includes"))
+        fixes[name] = fix = Fix(
+            summary=" ".join(row.get("summary", str).split()),
+            needed=row.parsed("needed", SpecifierSet, ">=2.8,<2.14"),
+            upstream=row.get("upstream", bool, True),
+            subject=row.get("subject", str, None if has_subjects else name),
+            includes=row.texts("includes", optional=True),
+        )
+        if not re.fullmatch(r"[\w-]+", fix.subject) or fix.subject in _NO_SUBJECTS:
+            raise row.error(f"the subject {fix.subject!r} cannot be a folder of patches")
+        if unknown := [other for other in fix.includes if other not in top.rows]:
+            raise row.error(f"it includes {unknown[0]!r}, which has no entry")
+    return fixes
+
+
+def _release_tables(top: Table) -> dict[str, Table]:
+    rows = top.table("releases").tables()
+    for version, row in rows.items():
+        if not re.fullmatch(r"\d+\.\d+\.\d+(\.?(a|b|rc|dev|post)\d+)*", version):
+            raise row.error('a release\'s entry is named like [releases."2.10.0"]')
+    return {version: rows[version] for version in sorted(rows, key=Version)}
+
+
+def _parse_release(version: str, row: Table) -> Release:
+    release = Release(
         version=version,
-        commit=row["commit"],
-        pypi_cuda=str(row["pypi_cuda"]),
-        index_cuda=_strings(row, "index_cuda"),
-        pythons=_strings(row, "pythons"),
-        series=series,
-        files=parse_hashes(row["files"]),
+        commit=row.get("commit", str),
+        pypi_cuda=row.parsed("pypi_cuda", _parse_cuda, "12.8"),
+        index_cuda=row.texts("index_cuda", optional=True),
+        pythons=row.texts("pythons"),
+        series=(),
+        files={},
     )
+    if not all(re.fullmatch(r"\d\d\.\d", cuda) for cuda in release.index_cuda):
+        raise row.error("each of 'index_cuda' must be like '12.8'")
+    if not release.pythons or not all(re.fullmatch(r"3\.\d+t?", py) for py in release.pythons):
+        raise row.error("'pythons' must be like ['3.12', '3.13t']")
+    return release
+
+
+def _parse_cuda(text: str) -> tuple[Variant, Version]:
+    return Variant.parse(text), Version(text)
+
+
+def _is_patch_name(name: str) -> bool:
+    return name.count("/") == 1 and is_inside(name) and name.endswith(".patch")
+
+
+def series_files(folder: Path) -> list[Path]:
+    """Editors leave backups and swap files, which are not series."""
+    return sorted(path for path in folder.glob("*") if re.fullmatch(r"\d[\w.]*\d", path.name))
+
+
+def _read_series(folder: Path) -> dict[Version, tuple[str, ...]]:
+    lists = {}
+    for path in series_files(folder):
+        names: list[str] = []
+        for number, line in enumerate(read_lines(path), start=1):
+            if not (name := line.partition("#")[0].strip()):
+                continue
+            if name in names or not _is_patch_name(name):
+                problem = "is there twice" if name in names else "is not like SUBJECT/NAME.patch"
+                raise ThreadfixError(f"{path}, line {number}: {name!r} {problem}.", CORRECT)
+            names.append(name)
+        try:
+            lists[Version(path.name)] = tuple(names)
+        except InvalidVersion as error:
+            raise ThreadfixError(f"{path} is not named for a release.", "Rename it.") from error
+    return lists
+
+
+def _load_format_1(folder: Path) -> Manifest:
+    path = folder / FORMAT_1_FILE
+    try:
+        # From bytes, json takes the byte order marks that Windows editors add.
+        top = Table(path, {**json.loads(path.read_bytes())})
+        _require_format(top, 1)
+        releases = {}
+        for version, row in _release_tables(top).items():
+            series = row.texts("series")
+            if wrong := [name for name in series if not _is_patch_name(name)]:
+                raise row.error(f"{wrong[0]!r} is not of the form FIX/NAME.patch")
+            row = replace(row, rows={**row.rows, "pypi_cuda": str(row.rows["pypi_cuda"])})
+            releases[version] = replace(
+                _parse_release(version, row),
+                series=series,
+                files=parse_hashes(row.table("files").rows),
+                fixes=tuple(dict.fromkeys(name.partition("/")[0] for name in series)),
+            )
+        fixes = _parse_fixes(top.table("fixes"), has_subjects=False)
+        return Manifest(folder, int(top.rows["revision"]), fixes, releases)
+    except (ValueError, KeyError, TypeError) as error:
+        problem = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+        raise ThreadfixError(f"{path} is not a valid manifest: {problem}.", CORRECT) from error

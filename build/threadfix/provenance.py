@@ -32,8 +32,13 @@ def stock_copy(path: str) -> str:
     return f"{FOLDER}/stock/{path}.orig"
 
 
+def _patch_texts(series: Series) -> dict[str, bytes]:
+    """By fix, not by subject: version 1.0.0 reads the fixes off these names."""
+    return {f"{patch.fix}/{patch.name.partition('/')[2]}": patch.text for patch in series.patches}
+
+
 def patch_hashes(series: Series) -> dict[str, str]:
-    return {patch.name: sha256(patch.text) for patch in series.patches}
+    return {name: sha256(text) for name, text in _patch_texts(series).items()}
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Provenance:
     patches: Mapping[str, str]  # The sha256 of each, in order.
     files: Mapping[str, FileHashes]
     base: Mapping[str, str] = field(default_factory=dict)  # The wheel or source that was patched.
+    fixes: tuple[str, ...] = ()
 
     @classmethod
     def describe(
@@ -68,6 +74,7 @@ class Provenance:
             patches=patch_hashes(series),
             files=change.hashes,
             base=base,
+            fixes=series.release.fixes,
         )
 
     @classmethod
@@ -81,14 +88,12 @@ class Provenance:
                 )
             if "/" in data["stock_dist_info"] or not is_inside(data["stock_dist_info"]):
                 raise ValueError("stock_dist_info is not the name of a folder")
+            named = dict.fromkeys(name.partition("/")[0] for name in data["patches"])
+            data["fixes"] = tuple(data.get("fixes", named))
             values = {name: data[name] for name in cls.__dataclass_fields__}
             return cls(**{**values, "files": parse_hashes(data["files"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ThreadfixError(f"{origin} is damaged: {error!r}.", "Reinstall torch.") from error
-
-    @property
-    def fixes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name.partition("/")[0] for name in self.patches))
 
     def to_json(self) -> bytes:
         return (json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n").encode()
@@ -97,6 +102,6 @@ class Provenance:
 def supporting_files(series: Series, originals: Files) -> dict[str, bytes]:
     """What goes into dist-info beside the record."""
     return {
-        **{f"{FOLDER}/patches/{patch.name}": patch.text for patch in series.patches},
+        **{f"{FOLDER}/patches/{name}": text for name, text in _patch_texts(series).items()},
         **{stock_copy(path): content for path, content in originals.items()},
     }

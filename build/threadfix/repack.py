@@ -16,11 +16,16 @@ LABEL = "threadfix"
 
 
 def patch_official_wheel(
-    wheel: TorchWheel, series: Series, out: Path, *, keep_version: bool = False
+    wheel: TorchWheel,
+    series: Series,
+    out: Path,
+    *,
+    keep_version: bool = False,
+    label_series: bool = False,
 ) -> Path:
     change = series.apply_verified(wheel.read(series.paths), wheel.path.name)
     base = {"wheel": wheel.path.name, "sha256": wheel.sha256}
-    return _write(wheel, series, change, "wheel", base, out, keep_version)
+    return _write(wheel, series, change, "wheel", base, out, keep_version, label_series)
 
 
 def label_compiled_wheel(
@@ -31,6 +36,7 @@ def label_compiled_wheel(
     *,
     base: Mapping[str, str],
     keep_version: bool = False,
+    label_series: bool = False,
 ) -> Path:
     """Finish a wheel that was compiled from a tree in which `series` made `change`.
 
@@ -46,7 +52,7 @@ def label_compiled_wheel(
             f"the compiled wheel lacks the patched {', '.join(stale)}.",
             "Delete the tree's build folder and build again.",
         )
-    return _write(wheel, series, shipped, "source", base, out, keep_version)
+    return _write(wheel, series, shipped, "source", base, out, keep_version, label_series)
 
 
 def _write(
@@ -57,6 +63,7 @@ def _write(
     base: Mapping[str, str],
     out: Path,
     keep_version: bool,
+    label_series: bool,
 ) -> Path:
     old_prefix = f"{wheel.dist_info}/"
     old_names = [name for name in wheel.names if name.startswith(old_prefix)]
@@ -68,7 +75,8 @@ def _write(
     record = metadata.pop("RECORD")
     originals = {**change.before, "METADATA": metadata["METADATA"], "WHEEL": metadata["WHEEL"]}
 
-    label = f"{LABEL}{series.revision}"
+    # The letter keeps a digest of digits alone from being read, and shortened, as a number.
+    label = f"{LABEL}{series.revision}" + (f".s{series.digest}" if label_series else "")
     if keep_version:
         # Of two wheels with one version, installers prefer the higher build tag.
         version, build = str(wheel.version), f"{wheel.build_number or 0}{label}"

@@ -4,7 +4,6 @@ import base64
 import csv
 import hashlib
 import io
-import json
 import os
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 from threadfix.fork.export import export
 from threadfix.manifest import Manifest
 from threadfix.request import running_python
+from threadfix.tables import Table, format_table
 
 ROOT = Path(__file__).resolve().parents[2]
 ABI = "cp" + running_python().replace(".", "")
@@ -146,26 +146,39 @@ def make_fork(folder, repositories):
             "pypi_cuda": cuda,
             "index_cuda": ["12.6", "12.8"] if version != "2.9.0" else ["11.8"],
             "pythons": sorted({running_python(), "3.12", "3.13t"}),
-            "series": [],
-            "files": {},
         }
         for version, cuda in PYPI_CUDA.items()
     }
     fixes = {
-        name: {"summary": f"Mends the {name}", "needed": ">=2.9"} for name in ("flag", "guard")
+        name: {"subject": subject, "summary": f"Mends the {name}", "needed": ">=2.9"}
+        for name, subject in (("flag", "fx"), ("guard", "dynamo"))
     }
     folder.mkdir(parents=True)
-    manifest = {"format": 1, "revision": 1, "fixes": fixes, "releases": releases}
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "hashes.lock").touch()
+    write_manifest(folder, {"format": 2, "revision": 1, "fixes": fixes, "releases": releases})
     for repository in repositories:
         export(Manifest.load(folder), repository)
     return folder
 
 
+def write_manifest(folder, data):
+    fixes, releases = data.pop("fixes"), data.pop("releases")
+    (folder / "fixes.toml").write_text("".join(format_table(*row) for row in fixes.items()))
+    tables = [format_table(f'releases."{version}"', row) for version, row in releases.items()]
+    (folder / "releases.toml").write_text(format_table("", data) + "".join(tables))
+
+
 def edit_manifest(folder, change):
-    data = json.loads((folder / "manifest.json").read_text())
+    """`change` gets the two files that people write, as one dict."""
+    data = dict(Table.load(folder / "releases.toml").rows)
+    data["fixes"] = Table.load(folder / "fixes.toml").rows
     change(data)
-    (folder / "manifest.json").write_text(json.dumps(data))
+    write_manifest(folder, data)
+
+
+def edit_file(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
 
 
 class Venv:

@@ -3,6 +3,8 @@
 import errno
 import hashlib
 import json
+import re
+import shlex
 import signal
 import zipfile
 from pathlib import Path
@@ -17,6 +19,8 @@ from miniature import (
     TRACE,
     assert_record_lists,
     commit,
+    commit_edit,
+    edit_file,
     make_wheel,
     patched_repository,
     read_wheel,
@@ -55,8 +59,56 @@ def test_provenance_names_the_base_and_holds_the_patches(tool, wheel, fork):
     sha256 = hashlib.sha256(wheel.read_bytes()).hexdigest()
     assert record["base"] == {"wheel": wheel.name, "sha256": sha256}
     assert (record["format"], record["method"], len(record["patches"])) == (1, "wheel", 3)
-    for name in record["patches"]:
-        assert files[f"{INFO}/threadfix/patches/{name}"] == (fork / name).read_bytes()
+    # Version 1.0.0 takes the fixes from these names.
+    assert [name.partition("/")[0] for name in record["patches"]] == ["flag", "flag", "guard"]
+    texts = [files[f"{INFO}/threadfix/patches/{name}"] for name in record["patches"]]
+    assert [hashlib.sha256(text).hexdigest() for text in texts] == [*record["patches"].values()]
+    assert b"+local = True\n" in texts[0] and b'+guard = "safe"\n' in texts[2]
+
+
+def test_label_series_changes_with_the_patched_files_alone(tool, wheel, fork, venv, tmp_path):
+    def build():
+        return tool.succeeds("build", "--wheel", wheel, "--label-series").wheel
+
+    first = build()
+    assert re.fullmatch(rf"torch-2.10.0\+cu128.threadfix1.s[0-9a-f]{{8}}-3-{TAG}.whl", first.name)
+    edit_file(fork / "dynamo/guard-the-wrapper.patch", "Fix:", "It raced.\n\nFix:")
+    assert build() == first
+    venv.install(first, "pip")
+    repository = patched_repository(tmp_path / "newer", "2.10.0")
+    commit_edit(repository, "Improve it\n\nFix: guard", TRACE, b"thread", b"better")
+    tool.succeeds("export", repository)
+    assert venv.install(build(), "pip").flag() == "better"
+    tool.succeeds("revert", venv.path)
+    assert venv.uv("freeze") == "torch==2.10.0"
+
+
+def test_advice_replaces_an_earlier_patched_wheel(tool, wheel, venv, tmp_path):
+    venv.install(tool.succeeds("build", "--wheel", wheel).wheel, "pip")
+    repository = patched_repository(tmp_path / "newer", "2.10.0")
+    commit_edit(repository, "Improve it\n\nFix: guard", TRACE, b"thread", b"better")
+    tool.succeeds("export", repository)
+    advice = tool.succeeds("build", "--wheel", wheel).err.splitlines()[-1]
+    venv.pip(*shlex.split(advice)[1:])
+    assert venv.flag() == "better"
+
+
+def test_windows_wheel_keeps_its_line_ends(tool, wheel, tmp_path):
+    def for_windows(files):
+        return {n: text.replace(b"\n", b"\r\n") for n, text in files.items() if n.endswith(".py")}
+
+    expected = for_windows(read_wheel(tool.succeeds("build", "--wheel", wheel).wheel))
+    crlf = for_windows(stock_files("2.10.0"))
+    windows = make_wheel(tmp_path, tag="cp312-cp312-win_amd64", changes=crlf)
+    files = read_wheel(tool.succeeds("build", "--wheel", windows).wheel)
+    assert {name: files[name] for name in expected} == expected
+    assert files[f"{INFO}/threadfix/stock/{TRACE}.orig"] == crlf[TRACE]
+    assert_record_lists(files)
+
+
+def test_no_git_is_needed(tool, wheel, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert STATE in read_wheel(tool.succeeds("build", "--wheel", wheel).wheel)
 
 
 @pytest.mark.parametrize(("build", "expected"), [("", "0threadfix1"), ("3", "3threadfix1")])
@@ -142,12 +194,12 @@ def test_options_must_agree_with_the_wheel(tool, wheel, option):
 @pytest.mark.parametrize(
     ("old", "new", "saying"),
     [
-        (b" c = 3", b" c = 9", "fx-make-the-flag-per-thread.patch does not apply"),
+        (b'"shared"', b'"other"', "make-the-flag-per-thread.patch does not apply"),
         (b'"thread"', b'"other"', "do not give the files that the manifest records"),
     ],
 )
 def test_changed_patch_is_refused(tool, wheel, fork, old, new, saying):
-    patch = fork / "flag" / "fx-make-the-flag-per-thread.patch"
+    patch = fork / "fx" / "make-the-flag-per-thread.patch"
     patch.write_bytes(patch.read_bytes().replace(old, new))
     tool.refuses("build", "--wheel", wheel, saying=saying)
     assert snapshot(Path.cwd()) == {}

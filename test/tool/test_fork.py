@@ -1,6 +1,7 @@
 """`checkout`, `export`, `check` and `list`."""
 
 import codecs
+import json
 from pathlib import Path
 
 import pytest
@@ -8,38 +9,83 @@ import pytest
 from miniature import (
     FRAME,
     PYPI_CUDA,
+    STATE,
     TRACE,
     commit,
     commit_edit,
+    edit_file,
     edit_manifest,
     git,
     make_fork,
     make_wheel,
     patched_repository,
+    read_wheel,
     snapshot,
     stock_files,
+    stock_repository,
 )
+from threadfix.files import write_files
 from threadfix.manifest import Manifest
+from threadfix.request import running_python
+
+GUARD = "dynamo/guard-the-wrapper.patch"
+FLAG = "fx/make-the-flag-per-thread.patch"
 
 
-def test_releases_share_a_file_unless_its_lines_differ(fork):
+@pytest.fixture
+def published(index, tmp_path):
+    for version in PYPI_CUDA:
+        index.publish(make_wheel(tmp_path, version))
+
+
+def built(tool, version, path):
+    return read_wheel(tool.succeeds("build", "--torch", version).wheel).get(path)
+
+
+def test_each_patch_module_and_list_stands_once(fork):
     assert sorted(snapshot(fork)) == [
-        "flag/add-thread-state.patch",
-        "flag/fx-make-the-flag-per-thread.patch",
-        "guard/guard-the-wrapper-2.10.0.patch",
-        "guard/guard-the-wrapper-2.11.0.patch",
-        "manifest.json",
+        *(GUARD, "fixes.toml", "fx/add-thread-state.patch", FLAG, "hashes.lock"),
+        *(f"modules/{STATE}", "releases.toml", "series/2.10", "series/2.9"),
     ]
+    assert (fork / "modules" / STATE).read_text() == "local = True\n"
+    assert (fork / "series/2.10").read_text().split() == ["fx/add-thread-state.patch", FLAG, GUARD]
 
 
 def test_patch_holds_nothing_that_varies(fork):
-    assert (fork / "guard/guard-the-wrapper-2.10.0.patch").read_text() == (
-        f"From {'0' * 40} Mon Sep 17 00:00:00 2001\n"
-        "From: Ada <ada@example.com>\n"
-        "Subject: [PATCH] Guard the wrapper\n\nFix: guard\n---\n"
+    assert (fork / GUARD).read_text() == (
+        "From: Ada <ada@example.com>\nSubject: Guard the wrapper\n\nFix: guard\n---\n"
         f"diff --git a/{FRAME} b/{FRAME}\n--- a/{FRAME}\n+++ b/{FRAME}\n"
-        '@@ -3,3 +3,3 @@ b = 2\n before = 1\n-guard = "racy"\n+guard = "safe"\n c = 3\n'
+        '@@ -4 +4 @@\n-guard = "racy"\n+guard = "safe"\n'
     )
+
+
+def test_variant_has_only_its_lines_and_goes_when_they_agree(tool, fork, published):
+    before = snapshot(fork)
+    tool.succeeds("checkout", "2.10.0", "repo")
+    edit_file(Path("repo", FRAME), "safe", "safer")
+    git("repo", "commit", "--all", "--amend", "--no-edit")
+    tool.succeeds("export", "repo")
+    variant = (fork / "dynamo/guard-the-wrapper-2.10.patch").read_text()
+    assert variant.startswith("Variant-Of: guard-the-wrapper.patch\n---\n")
+    assert b"safer" in built(tool, "2.10.0", FRAME) and b"safer" not in built(tool, "2.11.0", FRAME)
+    tool.succeeds("checkout", "2.10.0", "again")
+    assert git("again", "log", "-1", "--format=%an %B") == "Ada Guard the wrapper\n\nFix: guard"
+    git("repo", "reset", "--hard", "HEAD@{1}")
+    tool.succeeds("export", "repo")
+    assert snapshot(fork) == before
+
+
+def test_module_can_be_changed_one_release_at_a_time(tool, fork, published, tmp_path):
+    for version in PYPI_CUDA:
+        repository = stock_repository(tmp_path / version, version)
+        commit(repository, "Add thread state\n\nFix: flag", {STATE: b"local = 2\n"})
+        warned = "differs from modules/" in tool.succeeds("export", repository).err
+        assert warned == (version != "2.11.0")
+        tool.succeeds("check")
+    assert sorted(name for name in snapshot(fork) if "/" in name) == [
+        *("fx/add-thread-state.patch", f"modules/{STATE}", "series/2.9")
+    ]
+    assert (fork / "modules" / STATE).read_text() == "local = 2\n"
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
@@ -66,29 +112,37 @@ def test_users_git_settings_do_not_reach_the_patches(tool, fork, wheel, tmp_path
     assert snapshot(fork) == before
 
 
-def test_export_drops_a_file_that_no_series_uses_and_its_twins_suffix(tool, fork, tmp_path):
-    repository = patched_repository(tmp_path / "edited", "2.11.0")
-    git(repository, "reset", "--hard", "HEAD^")
-    tool.succeeds("export", repository)
-    assert [path.name for path in (fork / "guard").iterdir()] == ["guard-the-wrapper.patch"]
-    manifest = Manifest.load(fork)
-    assert manifest.releases["2.10.0"].series[-1] == "guard/guard-the-wrapper.patch"
-    assert FRAME not in manifest.releases["2.11.0"].files
-    assert manifest.fixes["guard"].summary == "Mends the guard"
-
-
-def test_export_does_not_reuse_a_patch_that_lands_elsewhere(tool, fork, tmp_path):
-    twice = stock_files("2.9.0")[TRACE] * 2
-    repository = tmp_path / "twice"
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: b"thread".join(text.rsplit(b"shared", 1)),
+        lambda text: text.replace(b"shared", b"thread", 1),
+        lambda text: b"\n" + text + b"no line end",
+        lambda text: b"",
+        lambda text: b"--- a\n+++ b\n" + text.replace(b"b = 2\n", b"\x0c\xc3\xa9 \xff\n"),
+    ],
+    ids=["last of many", "first of many", "both ends", "emptied", "odd lines"],
+)
+def test_commit_comes_back_exactly(tool, tmp_path, change):
+    stock = {TRACE: stock_files("2.9.0")[TRACE] * 9}
+    repository = tmp_path / "repeats"
     repository.mkdir()
     git(repository, "init")
-    commit(repository, "Stock", {TRACE: twice})
+    commit(repository, "Stock", {**stock_files("2.11.0"), **stock})
     git(repository, "tag", "v2.11.0")
-    message = "[fx] Make the flag per thread\n\nThreads saw each other's flag.\n\nFix: flag"
-    commit(repository, message, {TRACE: b"thread".join(twice.rsplit(b"shared", 1))})
+    (repository / FRAME).unlink()
+    commit(repository, "Ändern\n\nFix: flag", {TRACE: change(stock[TRACE]), STATE: b""})
     tool.succeeds("export", repository)
-    series = Manifest.load(fork).releases["2.11.0"].series
-    assert series == ("flag/fx-make-the-flag-per-thread-2.11.0.patch",)
+    tool.succeeds(
+        "checkout", "2.11", "back", "--wheel", make_wheel(tmp_path, "2.11.0", changes=stock)
+    )
+    show = ["diff", "--raw", "HEAD^", "HEAD"]
+    assert git("back", *show) == git(repository, *show)
+    assert git("back", "log", "-1", "--format=%s") == "Ändern"
+
+
+def test_two_checkouts_of_one_release_are_refused(tool, repositories):
+    tool.refuses("export", *[repositories["2.9.0"]] * 2, saying="are both torch 2.9.0")
 
 
 @pytest.mark.parametrize(
@@ -144,18 +198,65 @@ def test_rebase_stops_at_a_conflict_and_can_be_finished(tool, fork, tmp_path):
     git("new", "rebase", "--skip")
     commit_edit(Path("new"), "Guard the wrapper\n\nFix: guard", FRAME, b"worse", b"safe")
     tool.succeeds("export", "new")
-    assert (fork / "guard/guard-the-wrapper-2.12.0.patch").is_file()
+    assert (fork / "dynamo/guard-the-wrapper-2.10.patch").is_file()
     assert tool.succeeds("check", *wheels).out == "2.12.0: ok, 3 patches\n2.11.0: ok, 3 patches\n"
 
 
-def test_check_reports_every_problem(tool, fork, index, tmp_path):
-    for version in PYPI_CUDA:
-        index.publish(make_wheel(tmp_path, version))
-    (fork / "guard/guard-the-wrapper-2.10.0.patch").rename(fork / "guard/stray.patch")
-    edit_manifest(fork, lambda data: data["releases"]["2.9.0"]["files"][TRACE].update(after="0"))
-    checked = tool.refuses("check", saying="no series uses")
-    assert checked.out == "2.9.0: FAILED\n2.10.0: FAILED\n2.11.0: ok, 3 patches\n"
-    assert "is missing" in checked.err and "that the manifest records" in checked.err
+def test_check_reports_every_problem(tool, fork, published):
+    (fork / GUARD).rename(fork / "dynamo/stray.patch")
+    (fork / "modules/torch/stray.py").touch()
+    (fork / "modules" / STATE).write_text("local = 2\n")
+    checked = tool.refuses("check", saying="stray.patch")
+    assert checked.out == "2.9.0: FAILED\n2.10.0: FAILED\n2.11.0: FAILED\n"
+    for problem in ("stray.py", f"{GUARD} is missing", f"records, starting with {STATE}"):
+        assert problem in checked.err
+
+
+def test_update_takes_in_edits_by_hand(tool, fork, published):
+    (fork / "modules" / STATE).write_text("local = 2\n")
+    edit_file(fork / FLAG, '"thread"', '"edited"')
+    edit_file(fork / "series/2.10", f"{GUARD}\n", "")
+    edit_file(fork / "series/2.9", f"{FLAG}\n", f"{FLAG}\n\n{GUARD}  # It needs this too.\n")
+    tool.refuses("build", "--torch", "2.9.0", saying="check --update")
+    tool.succeeds("check", "--update")
+    assert built(tool, "2.11.0", STATE) == b"local = 2\n"
+    assert b"edited" in built(tool, "2.10.0", TRACE) and b"racy" in built(tool, "2.10.0", FRAME)
+    assert b"safe" in built(tool, "2.9.0", FRAME)
+    assert "It needs this too" in (fork / "series/2.9").read_text()
+
+
+def test_update_after_dropping_a_patch_beside_another(tool, fork, published, tmp_path):
+    repository = patched_repository(tmp_path / "edited", "2.11.0")
+    commit_edit(repository, "Next to it\n\nFix: guard", FRAME, b"c = 3\n", b"new = 1\nc = 3\n")
+    tool.succeeds("export", repository)
+    edit_file(fork / "series/2.11", f"{GUARD}\n", "")
+    tool.succeeds("check", "--update")
+    assert b'"racy"\nnew = 1\nc = 3\n' in built(tool, "2.11.0", FRAME)
+
+
+def test_update_writes_nothing_if_a_patch_does_not_apply(tool, fork, published):
+    edit_file(fork / GUARD, "racy", "absent")
+    before = snapshot(fork)
+    tool.refuses("check", "--update", saying=f"torch 2.10.0: the patch {GUARD} does not apply")
+    assert snapshot(fork) == before
+
+
+def test_format_1_folder_opens_and_is_converted_by_export(tool, tmp_path, published, monkeypatch):
+    """The fixture is a folder that version 1.0.0 wrote. Never regenerate it."""
+    expected = {version: built(tool, version, FRAME) for version in PYPI_CUDA}
+    files = json.loads(Path(__file__).with_name("patches-format-1.json").read_bytes())
+    old = tmp_path / "old"
+    write_files(old, {name: text.encode() for name, text in files.items()})
+    edit_file(old / "manifest.json", '"3.11"', json.dumps(running_python()))
+    monkeypatch.setenv("THREADFIX_PATCHES", str(old))
+    listing = tool.succeeds("list").out
+    for converted in (False, True):
+        assert (old / "manifest.json").exists() != converted
+        assert {version: built(tool, version, FRAME) for version in PYPI_CUDA} == expected
+        assert tool.succeeds("list").out == listing
+        tool.succeeds("check")
+        tool.succeeds("checkout", "2.10.0", f"repo-{converted}")
+        tool.succeeds("export", f"repo-{converted}")
 
 
 def test_windows_line_endings_change_nothing(tool, fork, wheel):
@@ -170,18 +271,48 @@ def test_windows_line_endings_change_nothing(tool, fork, wheel):
 
 
 @pytest.mark.parametrize(
-    ("change", "saying"),
+    ("name", "old", "new", "saying"),
     [
-        (lambda data: data.update(format=2), "Update the tool"),
-        (lambda data: data.pop("fixes"), "lacks the key 'fixes'"),
-        (lambda data: data["fixes"]["flag"].update(needed="old"), "not a valid manifest"),
-        (lambda data: data["releases"]["2.9.0"].update(series=["../a"]), "FIX/NAME.patch"),
-        (lambda data: data["releases"]["2.10.0"].update(series=[]), "has no patches"),
+        ("releases.toml", "format = 2", "format = 3", "Update the tool"),
+        ("releases.toml", "revision = 1", 'revision = "1"', "'revision' must be a whole number"),
+        ("releases.toml", '"2.9.0"', "2.9.0", "in [releases.2]: a release's entry is named"),
+        (
+            "releases.toml",
+            '= "13.0"',
+            "= 13.0",
+            """[releases."2.11.0"]: 'pypi_cuda' must be text""",
+        ),
+        ("releases.toml", '["11.8"]', '["cu118"]', "'index_cuda' must be like"),
+        ("fixes.toml", '"Mends the guard"', "null", "in [guard]: Invalid value"),
+        ("fixes.toml", 'summary = "Mends the guard"', "", "in [guard]: it lacks the key 'summary'"),
+        ("fixes.toml", '">=2.9"', '"2.9"', "in [flag]: 'needed' must be like"),
+        ("fixes.toml", "needed", "neded", "in [flag]: 'neded' is not one of"),
+        ("fixes.toml", '"dynamo"', '"../x"', "in [guard]: the subject '../x'"),
+        ("fixes.toml", "[guard]", '[guard]\nincludes = ["old"]', "includes 'old', which has no"),
+        ("fixes.toml", "[guard]", "[flag]", "twice"),
+        ("series/2.10", GUARD, "../a.patch", "line 3: '../a.patch' is not like"),
+        ("series/2.10", GUARD, FLAG, f"line 3: '{FLAG}' is there twice"),
+        ("hashes.lock", "\nfile", "\n<<<<<<< HEAD\nfile", "line 4 of"),
+        (GUARD, '+guard = "safe"\n', "", "Hunk is shorter"),
+        (GUARD, '"safe"\n', '"safe"\n+more = 1\n', "longer than its @@ line says"),
+        ("fx/add-thread-state.patch", "state.py", "absent.py", "absent.py is missing"),
     ],
 )
-def test_bad_manifest_is_refused(tool, fork, wheel, change, saying):
-    edit_manifest(fork, change)
-    tool.refuses("build", "--wheel", wheel, saying=saying)
+def test_slip_is_named_with_its_file(tool, fork, wheel, name, old, new, saying):
+    edit_file(fork / name, old, new)
+    assert str(fork / name) in tool.refuses("build", "--wheel", wheel, saying=saying).err
+
+
+def test_fix_that_another_includes_stays_listed(tool, fork, wheel, venv):
+    def include(data):
+        data["fixes"]["guard"]["includes"] = ["old", "later"]
+        data["fixes"]["old"] = {"subject": "fx", "summary": "Old", "needed": ""}
+        data["fixes"]["later"] = {"subject": "fx", "summary": "Later", "needed": ">=2.11"}
+
+    edit_manifest(fork, include)
+    tool.succeeds("install", venv.install(wheel).path)
+    report = json.loads(tool.succeeds("status", venv.path, "--json").out)
+    assert (report["fixes"], report["unavailable_fixes"]) == (["flag", "guard", "old"], [])
 
 
 def test_list_shows_what_a_release_goes_without(tool):

@@ -139,7 +139,6 @@ def test_backport_has_only_that_releases_fixes(tool, root, tmp_path):
 
 def test_fix_can_be_withheld(tool, root, fork):
     edit_manifest(fork, lambda data: data["fixes"]["guard"].update(upstream=False))
-    Manifest.load(fork).save()  # As export does.
     tool.succeeds("upstream", "--out", "pr")
     (patch,) = Path("pr").glob("*.patch")
     assert FRAME not in patch.read_text() and "GuardTests" not in patch.read_text()

@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="mark the wheel with a build tag, for pins such as torch==2.11.0+cu128",
     )
+    parser.add_argument(
+        "--label-series",
+        action="store_true",
+        help="give each series a version label of its own, for private indexes and lock files",
+    )
     source.add_arguments(parser)
 
 
@@ -38,9 +43,14 @@ def run(args: argparse.Namespace) -> int:
         raise ThreadfixError(f"{args.out} is not a folder.", "Choose another --out.")
     path = source.run(args) if args.from_source else _from_official_wheel(args)
     if path is not None:
-        say(f"Install it with:\n  pip install {shlex.quote(str(path))}")
-        if args.keep_version:
-            say("Uninstall torch first: pip keeps an installed torch that has the same version.")
+        quoted = shlex.quote(str(path))
+        say(f"Install it with:\n  pip install {quoted}")
+        if args.keep_version or not args.label_series:
+            held = "the official wheel or " if args.keep_version else ""
+            say(
+                f"pip keeps a torch that has the same version. To replace {held}an earlier patched "
+                f"wheel:\n  pip install --force-reinstall --no-deps {quoted}"
+            )
         print(path)
     return 0
 
@@ -67,4 +77,6 @@ def _from_official_wheel(args: argparse.Namespace) -> Path:
         f"Applying {len(series.patches)} patches to {len(series.paths)} Python files. "
         "The official native binaries stay byte for byte."
     )
-    return patch_official_wheel(wheel, series, args.out, keep_version=args.keep_version)
+    return patch_official_wheel(
+        wheel, series, args.out, keep_version=args.keep_version, label_series=args.label_series
+    )

@@ -7,8 +7,11 @@ from pathlib import Path
 from threadfix.commands.options import add_source_wheels
 from threadfix.download import wheel_for_sources
 from threadfix.errors import ThreadfixError
-from threadfix.fork.export import unused_patches
-from threadfix.manifest import Manifest, Release
+from threadfix.fork.store import unused_files
+from threadfix.fork.update import update
+from threadfix.locking import exclusive
+from threadfix.manifest import FIXES_FILE, Manifest, Release
+from threadfix.project import patches_dir
 from threadfix.series import Series
 from threadfix.wheel import TorchWheel
 
@@ -21,13 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RELEASE",
         help="check only this release (may be repeated; default: those of --wheel, or else all)",
     )
+    parser.add_argument(
+        "--update",
+        action="store_true",
+        help="first rewrite hashes.lock, after an edit to a module, a series or a patch",
+    )
     add_source_wheels(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    manifest = Manifest.load()
     versions = args.torch or [TorchWheel.open(path).release for path in args.wheel]
-    problems = [f"no series uses {path}." for path in unused_patches(manifest)]
+    if args.update:
+        with exclusive(folder := patches_dir(writable=True)):
+            manifest = Manifest.load(folder)
+            update(manifest, list(map(manifest.release, versions or manifest.releases)), args.wheel)
+    manifest = Manifest.load()
+    problems = [f"no series uses {path}." for path in unused_files(manifest)]
     for release in [manifest.release(version) for version in versions or manifest.releases]:
         try:
             _check(manifest, release, args.wheel)
@@ -42,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _check(manifest: Manifest, release: Release, wheels: Sequence[Path]) -> None:
     series = Series.load(manifest, release)
-    if unknown := [fix for fix in release.fixes if fix not in manifest.fixes]:
-        raise ThreadfixError(f'the manifest\'s "fixes" does not describe {", ".join(unknown)}.')
+    fixes = dict.fromkeys(patch.fix for patch in series.patches)
+    if unknown := [fix for fix in fixes if fix not in manifest.fixes]:
+        raise ThreadfixError(f"{FIXES_FILE} does not describe {', '.join(unknown)}.")
     wheel = wheel_for_sources(manifest, release.version, wheels)
     series.apply_verified(wheel.read(series.paths), wheel.path.name)

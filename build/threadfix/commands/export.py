@@ -1,21 +1,34 @@
-"""Write a checkout's commits back to patches/ and update the manifest."""
+"""Write a checkout's commits back to patches/, for its release or for all."""
 
 import argparse
 from pathlib import Path
 
-from threadfix.fork.export import export
+from threadfix.commands.options import add_source_wheels
+from threadfix.fork.export import export_several
 from threadfix.locking import exclusive
 from threadfix.manifest import Manifest
 from threadfix.project import patches_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a repository made by checkout")
+    parser.add_argument(
+        "folders",
+        type=Path,
+        nargs="+",
+        metavar="DIR",
+        help="a repository made by checkout; at most one for each release",
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="carry the change to every release that has its fix"
+    )
+    add_source_wheels(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     folder = patches_dir(writable=True)
     with exclusive(folder):
-        release = export(Manifest.load(folder), args.folder)
-    print(f"torch {release.version}: {len(release.series)} patches, {len(release.files)} files")
+        manifest = Manifest.load(folder)
+        releases = export_several(manifest, args.folders, to_all=args.all, wheels=args.wheel)
+    for release in releases:
+        print(f"torch {release.version}: {len(release.series)} patches, {len(release.files)} files")
     return 0

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         say("warning: git has no name for you, so the commits' author is a placeholder.")
 
     wheel = wheel_for_sources(manifest, release.version, args.wheel)
-    patches = make_patches(series, manifest.upstream_fixes(release), wheel, root, classes, author)
+    patches = make_patches(manifest, series, wheel, root, classes, author)
     if args.out:
         texts = [manifest.folder / "upstream" / name for name in ("issue.md", "pull-request.md")]
         texts.append(Path(clone.__file__).with_name("SUBMITTING.md"))

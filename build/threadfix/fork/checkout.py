@@ -7,7 +7,9 @@ from pathlib import Path
 from threadfix.download import wheel_for_sources
 from threadfix.errors import ThreadfixError
 from threadfix.files import Files, new_folder, write_files
+from threadfix.fork.commit import Commit, overall, replay
 from threadfix.git import Git
+from threadfix.hashes import with_lf
 from threadfix.manifest import Manifest
 from threadfix.progress import say
 from threadfix.series import Series, is_python_file
@@ -33,7 +35,8 @@ def start_repository(folder: Path, version: str, files: Files) -> Git:
 
 
 def python_files(wheel: TorchWheel) -> Files:
-    return wheel.read(filter(is_python_file, wheel.names))
+    files = wheel.read(filter(is_python_file, wheel.names))
+    return {path: with_lf(content) for path, content in files.items()}
 
 
 def checkout(manifest: Manifest, version: str, folder: Path, wheels: Sequence[Path]) -> None:
@@ -48,8 +51,7 @@ def checkout(manifest: Manifest, version: str, folder: Path, wheels: Sequence[Pa
         if series is None:
             return
         if series.release is release:
-            series.apply_verified(wheel.read(series.paths), wheel.path.name)
-            _commit_patches(git, series)
+            _commit_all(git, verified_commits(series, wheel))
             return
         say(f"torch {version} has no series. Rebasing that of {series.release.version}.")
         old_wheel = wheel_for_sources(manifest, series.release.version, wheels)
@@ -63,19 +65,25 @@ def checkout(manifest: Manifest, version: str, folder: Path, wheels: Sequence[Pa
         )
 
 
-def _commit_patches(git: Git, series: Series) -> None:
-    mailbox = b"\n".join(patch.text for patch in series.patches)
-    git.run("am", "--quiet", "--keep-non-patch", "--whitespace=nowarn", stdin=mailbox)
+def verified_commits(series: Series, wheel: TorchWheel) -> list[Commit]:
+    stock = {path: with_lf(content) for path, content in wheel.read(series.paths).items()}
+    series.apply_verified(stock, wheel.path.name)
+    return replay(series.patches, stock)
+
+
+def _commit_all(git: Git, commits: Sequence[Commit]) -> None:
+    for commit in commits:
+        git.commit_change(commit.change.after, commit.change.paths, commit.message, commit.author)
 
 
 def _rebase(git: Git, series: Series, old_wheel: TorchWheel, version: str) -> list[str]:
     """Return the files in conflict, if any. A three-way merge needs the old release's files."""
-    change = series.apply_verified(old_wheel.read(series.paths), old_wheel.path.name)
+    commits = verified_commits(series, old_wheel)
     git.run("switch", "--quiet", "--orphan", "old")
-    write_files(git.folder, change.before)
+    write_files(git.folder, overall(commits).before)
     git.commit_all(f"The patched files of PyTorch {series.release.version}")
     old_base = git.text("rev-parse", "HEAD")
-    _commit_patches(git, series)
+    _commit_all(git, commits)
     git.run("branch", "--move", "--force", BRANCH)
     result = git.run("rebase", "--onto", f"v{version}", old_base, check=False)
     conflicts = git.text("diff", "--name-only", "--diff-filter=U").splitlines()

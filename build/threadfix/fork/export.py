@@ -1,74 +1,146 @@
-"""Write a repository's commits back to patches/, sharing files between releases."""
+"""Write repositories' commits back to patches/, and carry their changes to other releases."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
 from packaging.version import Version
 
 from threadfix.errors import ThreadfixError
-from threadfix.files import Files, write_file
+from threadfix.fork.carry import Revision, carry
+from threadfix.fork.commit import Commit, changed, overall, replay
+from threadfix.fork.diff import ConflictError
+from threadfix.fork.store import REWORD, store
+from threadfix.fork.update import stock_files
 from threadfix.git import Git
-from threadfix.manifest import Manifest, Release, normalize_release
-from threadfix.patch import Patch, PatchError, apply_patches, touched_paths
+from threadfix.manifest import FIXES_FILE, RELEASES_FILE, Manifest, Release, normalize_release
+from threadfix.patch import fixes_named
 from threadfix.progress import say
-from threadfix.series import Change
+from threadfix.series import Series
 from threadfix.version_file import VERSION_FILE, VersionFile
 
-# Less than git's 3, so that a nearby change upstream less often forces a release to have its
-# own copy of a patch. The manifest's hashes catch a hunk that lands in the wrong place.
-CONTEXT_LINES = 1
 
-_FORMAT_PATCH = (
-    *("format-patch", "--stdout", "--zero-commit", "--no-signature", "--no-stat", "--no-renames"),
-    *("--no-numbered", "--subject-prefix=PATCH", "--diff-algorithm=myers"),
-    f"--unified={CONTEXT_LINES}",
-)
-_REWORD = "Mend the commit with `git rebase --interactive`."
+@dataclass(frozen=True)
+class _Repository:
+    git: Git
+    tag: str
+    release: Release
+    commits: Sequence[Commit]
 
 
 def export(manifest: Manifest, folder: Path) -> Release:
-    git = Git(folder)
+    return export_several(manifest, [folder])[0]
+
+
+def export_several(
+    manifest: Manifest,
+    folders: Sequence[Path],
+    *,
+    to_all: bool = False,
+    wheels: Sequence[Path] = (),
+) -> list[Release]:
+    """Return the releases that were written: those of `folders`, then those carried to."""
+    repositories: dict[str, _Repository] = {}
+    for folder in folders:
+        repository = _read(manifest, Git(folder))
+        version = repository.release.version
+        if version in repositories:
+            other = repositories[version].git.folder
+            raise ThreadfixError(f"{other} and {folder} are both torch {version}.", "Give one.")
+        repositories[version] = repository
+    fresh = {version: repository.commits for version, repository in repositories.items()}
+    if to_all:
+        fresh |= _carry_to_all(manifest, repositories, wheels)
+    added = [r.release for version, r in repositories.items() if version not in manifest.releases]
+    store(manifest, fresh, added)
+    stored = Manifest.load(manifest.folder)
+    return [stored.releases[version] for version in fresh]
+
+
+def _carry_to_all(
+    manifest: Manifest, repositories: Mapping[str, _Repository], wheels: Sequence[Path]
+) -> dict[str, list[Commit]]:
+    """Each other release follows the nearest repository: an older one, if there is any."""
+    revisions = {version: _revision(manifest, r) for version, r in repositories.items()}
+    carried, problems = {}, []
+    for version, release in manifest.releases.items():
+        if version in repositories or not release.series:
+            continue
+        older = [given for given in revisions if Version(given) < Version(version)]
+        revision = revisions[max(older, key=Version) if older else min(revisions, key=Version)]
+        new_fixes = revision.fixes - {commit.fix for commit in revision.old}
+        if unknown := new_fixes - manifest.fixes.keys():
+            raise ThreadfixError(
+                f"nothing says which releases need the fix {min(unknown)}.",
+                f"Describe it in {manifest.folder / FIXES_FILE} first.",
+            )
+        gained = {fix for fix in new_fixes if manifest.fixes[fix].is_needed_by(version)}
+        if not gained and revision.fixes.isdisjoint(release.fixes):
+            continue
+        series = Series.load(manifest, release)
+        paths = sorted({*series.paths, *overall(revision.new).paths})
+        stock, notes = stock_files(manifest, release, paths, wheels), list[str]()
+        try:
+            commits = replay(series.patches, stock)
+            carried[version] = carry(revision, commits, stock, gained.__contains__, notes)
+        except ConflictError as error:
+            problems.append(f"  torch {version}, {error}")
+        else:
+            if notes:
+                say(f"torch {version} has other lines nearby: look at {', '.join(notes)}.")
+    if problems:
+        raise ThreadfixError(
+            "\n".join(["the change needs a hand in these places:", *problems]),
+            "Nothing was written. Make the change in a `checkout` of the oldest of them too, "
+            "and give every folder to one `export --all`.",
+        )
+    if not any(revision.fixes for revision in revisions.values()):
+        say("There is nothing to carry: patches/ already has these commits.")
+    return carried
+
+
+def _revision(manifest: Manifest, repository: _Repository) -> Revision:
+    if not repository.release.series:
+        raise ThreadfixError(
+            f"torch {repository.release.version} has no series to compare with.",
+            "Export it without --all.",
+        )
+    series = Series.load(manifest, repository.release)
+    paths = sorted({*series.paths, *overall(repository.commits).paths})
+    stock = repository.git.read(repository.tag, paths)
+    return Revision(stock, replay(series.patches, stock), repository.commits)
+
+
+def _read(manifest: Manifest, git: Git) -> _Repository:
     tag = _base_tag(git)
-    version = normalize_release(tag)
-    commits = git.text("rev-list", "--reverse", f"{tag}..HEAD").split()
-    messages = git.text("log", "--reverse", "-z", "--format=%B", f"{tag}..HEAD").split("\0")
-    fresh = [_patch_of(git, *pair) for pair in zip(commits, messages, strict=False)]
-    runs = [fix for fix, _ in groupby(patch.fix for patch in fresh)]
+    fields = "--format=%x01%H%x00%an <%ae>%x00%s%x00%b"
+    log = git.text("log", "--reverse", "-z", "--name-only", "--no-renames", fields, f"{tag}..HEAD")
+    entries = [entry.split("\0") for entry in log.split("\x01")[1:]]
+    touched = {entry[0]: list(filter(None, map(str.strip, entry[4:]))) for entry in entries}
+    wanted = [f"{c}{side}:{path}" for c in touched for side in ("^", "") for path in touched[c]]
+    contents = git.read_objects(wanted)
+    commits = []
+    for name, author, subject, body, *_ in entries:
+        before, after = (
+            {path: contents[key] for path in touched[name] if (key := f"{rev}:{path}") in contents}
+            for rev in (f"{name}^", name)
+        )
+        message, change = f"{subject}\n\n{body.strip()}\n", changed(before, after)
+        if len(fixes := fixes_named(body)) != 1:
+            raise ThreadfixError(f'"{subject}" needs one trailer "Fix: kebab-case-name".', REWORD)
+        if re.search(r"^(---(\s|$)|diff -|Index: )", message, re.MULTILINE):
+            raise ThreadfixError(f'"{subject}" has a line that git am reads as a diff.', REWORD)
+        if not change.paths or any(b"\r" in text or b"\0" in text for text in after.values()):
+            raise ThreadfixError(f'"{subject}" is empty, binary or has CRLF line endings.', REWORD)
+        if odd := [path for path in change.paths if not re.fullmatch(r"[!$-~]+", path)]:
+            raise ThreadfixError(f'"{subject}" changes {odd[0]!r}, which is no plain name.', REWORD)
+        commits.append(Commit(fixes[0], author, message, change))
+    runs = [fix for fix, _ in groupby(commit.fix for commit in commits)]
     if split := [fix for fix in runs if runs.count(fix) > 1]:
-        raise ThreadfixError(f"the commits of the fix {split[0]} are not consecutive.", _REWORD)
-
-    series = {
-        known.version: [Patch.load(manifest.folder, name) for name in known.series]
-        for known in manifest.releases.values()
-    }
-    # The release's own files come first, or an export that changes nothing could switch files.
-    candidates = [*series.get(version, []), *(p for ps in series.values() for p in ps)]
-    candidates = list(dict.fromkeys(candidates))
-    series[version] = [
-        _choose(git, commit, patch, candidates)
-        for commit, patch in zip(commits, fresh, strict=True)
-    ]
-
-    paths = touched_paths(fresh)
-    change = Change(git.read(tag, paths), git.read("HEAD", paths))
-    if apply_patches(series[version], change.before) != change.after:
-        raise ThreadfixError("the commits cannot be written as plain patches.", _REWORD)
-    release = replace(_release_facts(manifest, git, tag, version), files=change.hashes)
-    releases = {**manifest.releases, version: release}
-    names = _file_names(series)
-    for known, patches in series.items():
-        listed = tuple(names[patch.text] for patch in patches)
-        releases[known] = replace(releases[known], series=listed)
-    _write(replace(manifest, releases=releases), {name: text for text, name in names.items()})
-    for fix in runs:
-        if fix not in manifest.fixes:
-            say(f'warning: describe the fix {fix} under "fixes" in the manifest.')
-    return releases[version]
+        raise ThreadfixError(f"the commits of the fix {split[0]} are not consecutive.", REWORD)
+    return _Repository(git, tag, _release_facts(manifest, git, tag), commits)
 
 
 def _base_tag(git: Git) -> str:
@@ -92,36 +164,8 @@ def _base_tag(git: Git) -> str:
     return base
 
 
-def _patch_of(git: Git, commit: str, message: str) -> Patch:
-    subject = message.partition("\n")[0]
-    fixes = re.findall(r"^Fix: *([a-z0-9]+(?:-[a-z0-9]+)*) *$", message, re.MULTILINE)
-    if len(fixes) != 1:
-        raise ThreadfixError(f'"{subject}" needs one trailer "Fix: kebab-case-name".', _REWORD)
-    if re.search(r"^(---(\s|$)|diff -|Index: )", message, re.MULTILINE):
-        raise ThreadfixError(f'"{subject}" has a line that git am reads as a diff.', _REWORD)
-    text = git.run(*_FORMAT_PATCH, "-1", commit).stdout
-    head, separator, diff = text.partition(b"\ndiff --git ")
-    if not diff or b"\r" in diff or b"\nGIT binary patch\n" in diff:
-        raise ThreadfixError(f'"{subject}" is empty, binary or has CRLF line endings.', _REWORD)
-    head = re.sub(rb"(?m)^Date: .*\n", b"", head, count=1)
-    diff = re.sub(rb"(?m)^index \w+\.\.\w+.*\n", b"", diff)
-    return Patch(f"{fixes[0]}/", head + b"---" + separator + diff)
-
-
-def _choose(git: Git, commit: str, fresh: Patch, candidates: Sequence[Patch]) -> Patch:
-    """An existing patch that says and does the same as the commit, or else its own."""
-    paths = list(fresh.paths)
-    for patch in candidates:
-        if patch.text == fresh.text:
-            return patch
-        if patch.paths == fresh.paths and patch.message == fresh.message:
-            with suppress(PatchError):
-                if apply_patches([patch], git.read(f"{commit}^", paths)) == git.read(commit, paths):
-                    return patch
-    return fresh
-
-
-def _release_facts(manifest: Manifest, git: Git, tag: str, version: str) -> Release:
+def _release_facts(manifest: Manifest, git: Git, tag: str) -> Release:
+    version = normalize_release(tag)
     content = git.read(tag, [VERSION_FILE]).get(VERSION_FILE)
     about = VersionFile.parse(content, tag) if content else None
     if about and about.release != version:
@@ -131,50 +175,12 @@ def _release_facts(manifest: Manifest, git: Git, tag: str, version: str) -> Rele
     nearest = manifest.nearest(version)
     say(
         f'Adding torch {version}. Its "index_cuda" and "pythons" are copied from '
-        f"{nearest.version}: check them in the manifest."
+        f"{nearest.version}: check them in {RELEASES_FILE}."
     )
     return replace(
         nearest,
         version=version,
+        series=(),
         commit=about.commit if about else git.text("rev-parse", f"{tag}^{{commit}}"),
         pypi_cuda=(about.variant.cuda if about else None) or nearest.pypi_cuda,
     )
-
-
-def _file_names(series: Mapping[str, Sequence[Patch]]) -> dict[bytes, str]:
-    """Name each distinct text by its subject and, among variants, its oldest release."""
-    variants: dict[str, dict[bytes, str]] = defaultdict(dict)
-    for version in sorted(series, key=Version):
-        stems = [f"{patch.fix}/{_slug(patch.subject)}" for patch in series[version]]
-        for stem, patch in zip(stems, series[version], strict=True):
-            if stems.count(stem) > 1:
-                raise ThreadfixError(f'two subjects begin as "{patch.subject}" does.', _REWORD)
-            variants[stem].setdefault(patch.text, version)
-    return {
-        text: f"{stem}-{oldest}.patch" if len(texts) > 1 else f"{stem}.patch"
-        for stem, texts in variants.items()
-        for text, oldest in texts.items()
-    }
-
-
-def _slug(subject: str) -> str:
-    words = "-".join(re.findall(r"[a-z0-9]+", subject.lower())) or "patch"
-    return words if len(words) <= 64 else words[:65].rpartition("-")[0]
-
-
-def _write(manifest: Manifest, patches: Files) -> None:
-    for name, text in patches.items():
-        path = manifest.folder / name
-        if not path.exists() or Patch.load(manifest.folder, name).text != text:
-            write_file(path, text)
-    if manifest != Manifest.load(manifest.folder):
-        manifest.save()
-    for path in unused_patches(manifest):
-        path.unlink()
-        if not any(path.parent.iterdir()):
-            path.parent.rmdir()
-
-
-def unused_patches(manifest: Manifest) -> list[Path]:
-    used = {manifest.folder / name for r in manifest.releases.values() for name in r.series}
-    return sorted(set(manifest.folder.glob("*/*.patch")) - used)

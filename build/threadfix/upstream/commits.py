@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from threadfix.errors import ThreadfixError
-from threadfix.files import Files, read_files, write_files
-from threadfix.fork.checkout import start_repository
+from threadfix.files import Files, read_files
+from threadfix.fork.checkout import start_repository, verified_commits
+from threadfix.fork.commit import changed, overall
+from threadfix.fork.diff import ConflictError, transplant
+from threadfix.manifest import Manifest, with_included
 from threadfix.repack import LABEL
 from threadfix.series import Series
 from threadfix.suite.regressions import RegressionClass
@@ -23,28 +26,49 @@ def goes_upstream(cls: RegressionClass) -> bool:
     return not cls.path.startswith("test/workloads/")
 
 
+def commit_groups(manifest: Manifest, series: Series) -> list[tuple[str, ...]]:
+    """For each commit of the pull request, its fix and then those that it includes."""
+    own = list(dict.fromkeys(patch.fix for patch in series.patches))
+    version = series.release.version
+    # A fault that takes several fixes to mend is gone, and tested, only with the last of them.
+    last = {name: fix for fix in own for name in with_included(manifest.fixes, [fix], version)}
+    return [
+        (fix, *(name for name in last if last[name] == fix and name not in own))
+        for fix in own
+        if fix in manifest.upstream_fixes(series.release)
+    ]
+
+
 def make_patches(
+    manifest: Manifest,
     series: Series,
-    fixes: Sequence[str],
     wheel: TorchWheel,
     root: Path,
     classes: Sequence[RegressionClass],
     author: str | None,
 ) -> Files:
     """The `git format-patch` files by name. Unlike ours, they carry what a 3-way merge needs."""
-    change = series.apply_verified(wheel.read(series.paths), wheel.path.name)
+    commits = verified_commits(series, wheel)
+    files = overall(commits).before
+    groups = commit_groups(manifest, series)
     with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
         tree, out = Path(scratch, "tree"), Path(scratch, "out")
         tree.mkdir()
-        git = start_repository(tree, series.release.version, change.before)
-        for count, fix in enumerate(fixes, start=1):
-            patches = [patch for patch in series.patches if patch.fix == fix]
-            hint = f'{fix} may depend on a fix that is marked "upstream": false.'
-            for patch in patches:
-                git.run("apply", "--whitespace=nowarn", stdin=patch.text, hint=hint)
-            write_files(tree, _test_files(root, classes, fixes[:count]))
-            git.commit_all(_OUR_TRAILERS.sub("", patches[0].message), author)
-        git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{len(fixes)}")
+        git = start_repository(tree, series.release.version, files)
+        landed: list[str] = []
+        for group in groups:
+            own = [commit for commit in commits if commit.fix == group[0]]
+            before, landed = files, [*landed, *group]
+            try:
+                for commit in own:
+                    files = transplant(commit.change, files)
+            except ConflictError as error:
+                hint = f"{group[0]} may depend on a fix that has `upstream = false`."
+                raise ThreadfixError(f"{error}.", hint) from error
+            files = {**files, **_test_files(root, classes, landed)}
+            change, message = changed(before, files), _OUR_TRAILERS.sub("", own[0].message)
+            git.commit_change(change.after, change.paths, message, author or "")
+        git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{len(groups)}")
         files = read_files(out, sorted(path.name for path in out.iterdir()))
     for name, text in files.items():
         # The author's address is the user's own business.

@@ -1,0 +1,110 @@
+"""Find the hunks between two versions of a file, and move them to a third."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
+
+from threadfix.edit import scope
+from threadfix.errors import ThreadfixError
+from threadfix.files import Files
+from threadfix.hunks import CONTEXT, Hunk, Lines, MisfitError, splice, split_lines
+from threadfix.series import Change
+
+# Lines before and after a hunk, from the most telling to the least.
+_CONTEXTS = ((24, 24), (6, 6), (3, 3), (2, 2), (1, 1), (3, 0), (0, 3), (1, 0), (0, 1), (0, 0))
+
+
+class ConflictError(ThreadfixError):
+    """A change has no clear place in other files than those that it was made in."""
+
+
+def _common(old: Sequence[bytes], new: Sequence[bytes]) -> int:
+    """How many lines they start with alike."""
+    differing = (index for index, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    return next(differing, min(len(old), len(new)))
+
+
+def diff(old: Lines, new: Lines) -> tuple[Hunk, ...]:
+    head = _common(old, new)
+    tail = _common(old[head:][::-1], new[head:][::-1])
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    return tuple(
+        Hunk(old[a:b], new[c:d], head + a)
+        for kind, a, b, c, d in SequenceMatcher(None, old, new).get_opcodes()
+        if kind != "equal"
+    )
+
+
+def fit(hunks: Sequence[Hunk], old: Lines, new: Lines) -> list[int] | None:
+    """Where given hunks have to go to turn `old` into `new`, if they can.
+
+    A diff is not unique: a blank line may count before a block or after it. So two releases
+    can share hunks although `diff` would give each its own.
+    """
+    gained = Counter(line for hunk in hunks for line in hunk.added)
+    lost = Counter(line for hunk in hunks for line in hunk.removed)
+    if Counter(old) + gained != Counter(new) + lost:
+        return None
+    ways: dict[int, list[int]] = {0: []}  # By how much of `old` they have used.
+    shift = 0
+    for hunk in hunks:
+        further = {}
+        for done, starts in ways.items():
+            for start in range(done + _common(old[done:], new[done + shift :]), done - 1, -1):
+                there = new[start + shift : start + shift + len(hunk.added)]
+                if there == hunk.added and hunk.is_at(old, start):
+                    further[start + len(hunk.removed)] = [*starts, start]
+        ways, shift = further, shift + len(hunk.added) - len(hunk.removed)
+    return next(
+        (starts for done, starts in ways.items() if old[done:] == new[done + shift :]), None
+    )
+
+
+def transplant(change: Change, files: Files, notes: list[str] | None = None) -> Files:
+    """Return `files` with the same change. `notes` learns of places that had little context."""
+    result = dict(files)
+    for path in change.paths:
+        before, after, own = change.before.get(path), change.after.get(path), result.pop(path, None)
+        if own not in (before, after):
+            if own is None or before is None or after is None:
+                problem = "it is missing" if own is None else "it has other contents"
+                raise ConflictError(f"{path}: {problem}")
+            source, target = split_lines(before), split_lines(own)
+            hunks = diff(source, split_lines(after))
+            try:
+                places = [_place(hunk, source, target, path) for hunk in hunks]
+                after = b"".join(splice(target, hunks, [start for start, _ in places]))
+            except MisfitError as error:
+                raise ConflictError(f"{path}: {error}") from error
+            if notes is not None:
+                notes += [f"{path}:{start + 1}" for start, sure in places if not sure]
+        if after is not None:
+            result[path] = after
+    return result
+
+
+def _place(hunk: Hunk, source: Lines, target: Lines, path: str) -> tuple[int, bool]:
+    """The hunk's place in `target`, and whether it has its full context there."""
+    edge = (b"",) * _CONTEXTS[0][0]
+    padded, other = edge + source + edge, edge + target + edge
+    start = len(edge) + hunk.line
+    for lead, tail in _CONTEXTS:
+        pattern = padded[start - lead : start + len(hunk.removed) + tail]
+        if not pattern or len(_find(pattern, padded)) != 1:
+            continue
+        if len(found := _find(pattern, other)) == 1:
+            place, sure = found[0] + lead - len(edge), min(lead, tail) >= CONTEXT
+            if sure or scope(source, hunk) == scope(target, replace(hunk, line=place)):
+                return place, sure
+    where = scope(source, hunk)
+    problem = MisfitError(hunk, places if (places := len(_find(hunk.removed, target))) > 1 else 0)
+    raise ConflictError(f"{path}{f', in {where}' if where else ''}: {problem}")
+
+
+def _find(pattern: Lines, lines: Lines) -> list[int]:
+    return [
+        start
+        for start, line in enumerate(lines if pattern else ())
+        if line == pattern[0] and lines[start : start + len(pattern)] == pattern
+    ]
