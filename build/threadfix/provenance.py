@@ -53,6 +53,7 @@ class Provenance:
     files: Mapping[str, FileHashes]
     base: Mapping[str, str] = field(default_factory=dict)  # The wheel or source that was patched.
     fixes: tuple[str, ...] = ()
+    patched_as: str | None = None  # The release that --as named. `release` is the build's own.
 
     @classmethod
     def describe(
@@ -90,6 +91,7 @@ class Provenance:
                 raise ValueError("stock_dist_info is not the name of a folder")
             named = dict.fromkeys(name.partition("/")[0] for name in data["patches"])
             data["fixes"] = tuple(data.get("fixes", named))
+            data.setdefault("patched_as", None)
             values = {name: data[name] for name in cls.__dataclass_fields__}
             return cls(**{**values, "files": parse_hashes(data["files"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from threadfix.dist_info import edit_record, set_header
 from threadfix.errors import ThreadfixError
 from threadfix.files import replacing
+from threadfix.fit import Fit
 from threadfix.locking import exclusive
 from threadfix.provenance import RECORD_FILE, Method, Provenance, supporting_files
 from threadfix.series import Change, Series, is_python_file
@@ -23,9 +24,16 @@ def patch_official_wheel(
     keep_version: bool = False,
     label_series: bool = False,
 ) -> Path:
-    change = series.apply_verified(wheel.read(series.paths), wheel.path.name)
+    fit = Fit(series)
+    return patch_wheel(wheel, fit, out, keep_version=keep_version, label_series=label_series)
+
+
+def patch_wheel(
+    wheel: TorchWheel, fit: Fit, out: Path, *, keep_version: bool, label_series: bool
+) -> Path:
+    change = fit.apply(wheel.read(fit.series.paths), wheel.path.name)
     base = {"wheel": wheel.path.name, "sha256": wheel.sha256}
-    return _write(wheel, series, change, "wheel", base, out, keep_version, label_series)
+    return _write(wheel, fit, change, "wheel", base, out, keep_version, label_series)
 
 
 def label_compiled_wheel(
@@ -52,12 +60,12 @@ def label_compiled_wheel(
             f"the compiled wheel lacks the patched {', '.join(stale)}.",
             "Delete the tree's build folder and build again.",
         )
-    return _write(wheel, series, shipped, "source", base, out, keep_version, label_series)
+    return _write(wheel, Fit(series), shipped, "source", base, out, keep_version, label_series)
 
 
 def _write(
     wheel: TorchWheel,
-    series: Series,
+    fit: Fit,
     change: Change,
     method: Method,
     base: Mapping[str, str],
@@ -65,7 +73,7 @@ def _write(
     keep_version: bool,
     label_series: bool,
 ) -> Path:
-    old_prefix = f"{wheel.dist_info}/"
+    series, old_prefix = fit.series, f"{wheel.dist_info}/"
     old_names = [name for name in wheel.names if name.startswith(old_prefix)]
     metadata = {
         name.removeprefix(old_prefix): content
@@ -88,7 +96,7 @@ def _write(
 
     provenance = Provenance.describe(series, change, method, wheel.variant, wheel.dist_info, base)
     metadata |= supporting_files(series, originals)
-    metadata[RECORD_FILE] = provenance.to_json()
+    metadata[RECORD_FILE] = fit.noted_in(provenance).to_json()
 
     prefix = f"torch-{version}.dist-info/"
     deleted = change.before.keys() - change.after.keys()

@@ -31,6 +31,8 @@ class VersionFile:
             variant = Variant("cu" + "".join(values["cuda"].split(".")[:2]))
         elif version.local and version.local.startswith(("rocm", "xpu")):
             variant = Variant(version.local)
+        elif "hip" in values:
+            variant = Variant("rocm" + ".".join(values["hip"].split(".")[:2]))
         else:
             variant = CPU
         # A nightly is not the release that it precedes. A distribution's .postN rebuild is.

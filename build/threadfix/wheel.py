@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_version, parse_wheel_filename
 from packaging.version import Version
 
 from threadfix.errors import ThreadfixError
@@ -27,6 +27,11 @@ def _reading(path: Path) -> Iterator[None]:
         raise ThreadfixError(
             f"{path} is truncated or damaged ({error}).", "Download it again."
         ) from error
+
+
+def _is_dist_info_of(folder: str, version: Version) -> bool:
+    spelled = folder.removeprefix("torch-").removesuffix(".dist-info")
+    return canonicalize_version(spelled) == canonicalize_version(version)
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,10 @@ class TorchWheel:
         with _reading(path):
             archive = zipfile.ZipFile(path)
             names = archive.namelist()
-            dist_info = f"torch-{version}.dist-info"
             folders = {name.partition("/")[0] for name in names if ".dist-info/" in name}
+            # A vendor's folder need not spell its version in the normal form: nv26.02.
+            named = (f for f in folders if _is_dist_info_of(f, version))
+            dist_info = next(named, f"torch-{version}.dist-info")
             if project != "torch" or VERSION_FILE not in names:
                 raise ThreadfixError(f"{path.name} is not a wheel of torch.", "Give one that is.")
             if any(f"{folder}/{RECORD_FILE}" in names for folder in folders):
@@ -85,7 +92,8 @@ class TorchWheel:
     @property
     def python(self) -> str:
         """The Python that it is for, such as 3.12 or 3.13t."""
-        return "3." + self.tag.split("-")[1].removeprefix("cp3")
+        interpreter, abi, _ = self.tag.split("-")  # Some wheels for macOS have the ABI "none".
+        return "3." + (abi if abi.startswith("cp3") else interpreter).removeprefix("cp3")
 
     @cached_property
     def sha256(self) -> str:

@@ -4,15 +4,17 @@ import argparse
 import shlex
 from pathlib import Path
 
-from threadfix.commands.options import add_wheel_choice, require_match
+from threadfix.commands.options import add_as_release, add_wheel_choice, require_match
 from threadfix.download import official_wheel, releases_on_index
 from threadfix.errors import ThreadfixError
+from threadfix.fit import Fit, advise
 from threadfix.manifest import Manifest
 from threadfix.progress import say
-from threadfix.repack import patch_official_wheel
+from threadfix.repack import patch_wheel
 from threadfix.request import resolve
 from threadfix.series import Series
 from threadfix.source import command as source
+from threadfix.trial import patch_and_try
 from threadfix.wheel import TorchWheel
 
 
@@ -35,12 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="give each series a version label of its own, for private indexes and lock files",
     )
+    add_as_release(parser)
     source.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.out.exists() and not args.out.is_dir():
         raise ThreadfixError(f"{args.out} is not a folder.", "Choose another --out.")
+    if args.as_release is not None and not args.wheel:
+        raise ThreadfixError(
+            "--as is for a wheel that you have.", "Add --wheel FILE, or choose with --torch."
+        )
     path = source.run(args) if args.from_source else _from_official_wheel(args)
     if path is not None:
         quoted = shlex.quote(str(path))
@@ -61,7 +68,7 @@ def _from_official_wheel(args: argparse.Namespace) -> Path:
     if args.wheel:
         wheel = TorchWheel.open(args.wheel)
         require_match(args, wheel.path.name, wheel.release, wheel.variant, wheel.python)
-        series = Series.load(manifest, manifest.release(wheel.release))
+        fit = Fit.choose(manifest, wheel.release, args.as_release, wheel.read)
     else:
         request = resolve(
             manifest,
@@ -71,12 +78,20 @@ def _from_official_wheel(args: argparse.Namespace) -> Path:
             index_url=args.index_url,
             ask=releases_on_index,
         )
-        series = Series.load(manifest, manifest.release(request.version))
+        fit = Fit(Series.load(manifest, manifest.release(request.version)))
         wheel = official_wheel(request)
+    series = fit.series
     say(
         f"Applying {len(series.patches)} patches to {len(series.paths)} Python files. "
         "The official native binaries stay byte for byte."
     )
-    return patch_official_wheel(
-        wheel, series, args.out, keep_version=args.keep_version, label_series=args.label_series
-    )
+    patch = patch_and_try if fit.assumed_for else patch_wheel
+    try:
+        return patch(
+            wheel, fit, args.out, keep_version=args.keep_version, label_series=args.label_series
+        )
+    except ThreadfixError as error:
+        if fit.assumed_for or not series.altered(wheel.read(series.paths)):
+            raise
+        advice = advise(manifest, wheel.release, wheel.read)
+        raise ThreadfixError(error.cause, f"{error.hint}\n{advice}".strip()) from error

@@ -5,7 +5,12 @@ import tempfile
 from pathlib import Path
 
 from threadfix.cache import cache_dir
-from threadfix.commands.options import add_environment, add_wheel_choice, require_match
+from threadfix.commands.options import (
+    add_as_release,
+    add_environment,
+    add_wheel_choice,
+    require_match,
+)
 from threadfix.download import official_wheel, releases_on_index
 from threadfix.errors import ThreadfixError
 from threadfix.installed import in_place
@@ -23,19 +28,25 @@ from threadfix.series import Series
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_environment(parser)
     add_wheel_choice(parser)
+    add_as_release(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     manifest = Manifest.load()
     environment = Environment.find(args.venv)
     if environment.torch_site is None and (args.cuda or args.torch):
+        if args.as_release is not None:
+            raise ThreadfixError(
+                f"--as is for a torch that is installed, and {environment.python} has none.",
+                "Leave out --as.",
+            )
         _install_wheel(environment, manifest, args)
         site = Environment.find(args.venv).require_torch()
         print(f"Installed a patched {Distribution.find(site)}")
         return 0
     torch = Distribution.find(environment.require_torch())
     require_match(args, "the installed torch", torch.release, torch.variant)
-    if in_place.install(environment, manifest) == "patched":
+    if in_place.install(environment, manifest, args.as_release) == "patched":
         print(f"Already patched: {torch}")
     else:
         print(f"Patched {torch}")

@@ -30,6 +30,15 @@ def add_wheel_choice(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_as_release(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--as",
+        dest="as_release",
+        metavar="RELEASE",
+        help="give a vendor's build or a nightly this release's patches, if they fit and work",
+    )
+
+
 def require_match(
     args: argparse.Namespace, what: str, release: str, variant: Variant, python: str | None = None
 ) -> None:

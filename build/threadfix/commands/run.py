@@ -2,8 +2,9 @@
 
 import argparse
 
+from threadfix.commands.options import add_as_release
 from threadfix.errors import ThreadfixError
-from threadfix.installed.change import refuse_edits
+from threadfix.installed.change import fit_for, refuse_edits
 from threadfix.installed.distribution import Distribution
 from threadfix.installed.environment import Environment
 from threadfix.installed.state import inspect
@@ -12,7 +13,6 @@ from threadfix.overlay.launch import default_environment, plan_launch
 from threadfix.overlay.store import overlay_for
 from threadfix.overlay.ticket import leave_outer_overlay
 from threadfix.overlay.watch import keep_ticket
-from threadfix.series import Series
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--venv", help="a venv, a conda environment or a Python (default: the active environment)"
     )
+    add_as_release(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run")
 
 
@@ -32,12 +33,12 @@ def run(args: argparse.Namespace) -> int:
     name = default_environment(command[0]) if args.venv is None else args.venv
     environment = Environment.find(name)
     torch = Distribution.find(environment.require_torch())
-    series = Series.load(manifest, manifest.release(torch.release))
-    status = inspect(torch, series)
-    refuse_edits(torch, status.edited)
-    overlay = None if status.state == "patched" else overlay_for(environment, torch, series)
+    fit = fit_for(manifest, torch, args.as_release)
+    status = inspect(torch, fit.series, assumed=bool(fit.assumed_for))
+    refuse_edits(torch, status.edited, manifest)
+    overlay = None if status.state == "patched" else overlay_for(environment, torch, fit)
     launch = plan_launch(command, environment, overlay)
     request = args.argv[: len(args.argv) - len(command) + 1]
-    keep_ticket(request, launch, name, environment, torch, series, overlay)
+    keep_ticket(request, launch, name, environment, torch, fit.series, overlay)
     launch.start(command[1:])
     return 0

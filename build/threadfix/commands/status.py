@@ -5,13 +5,13 @@ import json
 from typing import Any
 
 from threadfix.commands.options import add_environment
+from threadfix.installed.change import fit_for
 from threadfix.installed.distribution import Distribution
 from threadfix.installed.environment import Environment
 from threadfix.installed.state import inspect
 from threadfix.installed.verify import run_races
 from threadfix.manifest import Manifest
 from threadfix.progress import say
-from threadfix.series import Series
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,9 @@ def run(args: argparse.Namespace) -> int:
     manifest = Manifest.load()
     environment = Environment.find(args.venv)
     torch = Distribution.find(environment.require_torch())
-    release = manifest.release(torch.release)
-    status = inspect(torch, Series.load(manifest, release))
+    fit = fit_for(manifest, torch)
+    release = fit.series.release
+    status = inspect(torch, fit.series, assumed=bool(fit.assumed_for))
     if args.verify:
         say("Running the races")
     races = run_races(environment) if args.verify else None
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
         "python": environment.python_version,
         "location": str(torch.site),
         "method": torch.provenance.method if torch.provenance else None,
+        "patched_as": release.version if fit.assumed_for else None,
         "fixes": status.fixes,
         "available_fixes": [fix for fix in release.fixes if fix not in status.fixes],
         "unavailable_fixes": manifest.missing_fixes(release),
@@ -50,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _describe(torch: Distribution, manifest: Manifest, report: dict[str, Any]) -> str:
     lines = [f"{report['state']}: {torch}"]
+    if report["patched_as"]:
+        lines.append(f"It was given the patches of {report['patched_as']}, with --as.")
     for key, heading in (
         ("fixes", "Fixes in force:"),
         ("available_fixes", "Fixes that `install` adds:"),

@@ -1,18 +1,35 @@
 """Work out what a series does to an installed torch, whatever has been done to it before."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from threadfix.errors import ThreadfixError
 from threadfix.files import Files, read_files
+from threadfix.fit import Fit, advise
 from threadfix.installed.distribution import REINSTALL, Distribution
-from threadfix.manifest import hash_of
-from threadfix.series import Change, Series
+from threadfix.manifest import Manifest, hash_of
+from threadfix.series import Change
 
 
-def refuse_edits(torch: Distribution, edited: tuple[str, ...]) -> None:
-    if edited:
-        raise ThreadfixError(
-            f"{torch} has changes that this tool did not make, in {', '.join(edited)}.",
-            f"Nothing was changed. Copy any work that you want to keep. {REINSTALL}",
-        )
+def fit_for(manifest: Manifest, torch: Distribution, as_release: str | None = None) -> Fit:
+    """A torch that was patched with --as keeps that release, until another is named."""
+    if as_release is None and torch.provenance:
+        as_release = torch.provenance.patched_as
+    return Fit.choose(manifest, torch.release, as_release, partial(_read_stock, torch))
+
+
+def refuse_edits(
+    torch: Distribution, edited: tuple[str, ...], manifest: Manifest | None = None
+) -> None:
+    """With a `manifest`, the message says whether --as would take the files as they are."""
+    if not edited:
+        return
+    hint = f"Nothing was changed. Copy any work that you want to keep. {REINSTALL}"
+    if manifest and not torch.provenance:
+        hint += f"\n{advise(manifest, torch.release, partial(_read_stock, torch))}"
+    raise ThreadfixError(
+        f"{torch} has changes that this tool did not make, in {', '.join(edited)}.", hint.strip()
+    )
 
 
 def saved_originals(torch: Distribution) -> Files:
@@ -24,11 +41,14 @@ def saved_originals(torch: Distribution) -> Files:
     return originals
 
 
-def planned_change(torch: Distribution, series: Series) -> tuple[Change, Files]:
-    """The change from stock, and the originals of files that only an earlier series touched."""
+def _read_stock(torch: Distribution, paths: Sequence[str]) -> Files:
     recorded = torch.provenance.files if torch.provenance else {}
-    paths, originals = set(series.paths), saved_originals(torch)
-    stock = read_files(torch.site, paths.difference(recorded))
-    stock |= {path: content for path, content in originals.items() if path in paths}
-    restored = {path: content for path, content in originals.items() if path not in paths}
-    return series.apply_verified(stock, torch), restored
+    originals = {path: text for path, text in saved_originals(torch).items() if path in paths}
+    return read_files(torch.site, set(paths).difference(recorded)) | originals
+
+
+def planned_change(torch: Distribution, fit: Fit) -> tuple[Change, Files]:
+    """The change from stock, and the originals of files that only an earlier series touched."""
+    paths = fit.series.paths
+    restored = {path: text for path, text in saved_originals(torch).items() if path not in paths}
+    return fit.apply(_read_stock(torch, paths), torch), restored

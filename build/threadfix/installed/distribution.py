@@ -31,7 +31,7 @@ class Distribution:
     def find(cls, site: Path) -> "Distribution":
         version_file = read_files(site, [VERSION_FILE]).get(VERSION_FILE, b"")
         about = VersionFile.parse(version_file, site)
-        folders = sorted(site.glob("torch-[0-9]*.dist-info"))
+        folders = sorted(filter(Path.is_dir, site.glob("torch-[0-9]*.*-info")))
         records = [f / name for f in folders for name in (PENDING_FILE, RECORD_FILE)]
         record = next(filter(Path.is_file, records), None)
         if record:
@@ -45,7 +45,9 @@ class Distribution:
             return cls(site, dist_info, about.release, about.variant, provenance, interrupted, ())
 
         labelled = [folder for folder in folders if f".{LABEL}" in folder.name]
-        stock = [f for f in folders if f not in labelled and (f / "RECORD").is_file()]
+        plain = [folder for folder in folders if folder not in labelled]
+        # System packages and `setup.py install` leave no RECORD.
+        stock = [folder for folder in plain if (folder / "RECORD").is_file()] or plain
         if len(stock) != 1:
             raise ThreadfixError(
                 f"the torch in {site} has {len(stock)} usable dist-info folders, not one.",

@@ -66,7 +66,8 @@ class Environment:
         if to_change and not self.owns_torch:
             raise ThreadfixError(
                 f"{self.python} gets its torch from {self.torch_site}, which is not its own.",
-                "To change it for all its users, name the environment that owns that folder.",
+                "Use `run -- COMMAND`. To change it for all its users, name the environment "
+                "that owns that folder.",
             )
         return self.torch_site
 

@@ -15,12 +15,14 @@ from pathlib import Path
 from threadfix.dist_info import edit_record
 from threadfix.errors import ThreadfixError
 from threadfix.files import Files, read_files, remove_partials, write_file
-from threadfix.installed.change import planned_change, refuse_edits, saved_originals
+from threadfix.fit import Fit
+from threadfix.installed.change import fit_for, planned_change, refuse_edits, saved_originals
 from threadfix.installed.distribution import PENDING_FILE, REINSTALL, Distribution
 from threadfix.installed.environment import Environment
 from threadfix.installed.state import State, edited_files, inspect
 from threadfix.locking import exclusive
 from threadfix.manifest import Manifest
+from threadfix.overlay.store import try_out
 from threadfix.process import run
 from threadfix.provenance import FOLDER, RECORD_FILE, Provenance, stock_copy, supporting_files
 from threadfix.series import Change, Series
@@ -29,20 +31,24 @@ from threadfix.series import Change, Series
 _ORIGIN_FILES = ("direct_url.json", "uv_cache.json")
 
 
-def install(environment: Environment, manifest: Manifest) -> State:
+def install(environment: Environment, manifest: Manifest, as_release: str | None = None) -> State:
     """Bring torch up to the current series. Return the state that it was in."""
     with _locked(environment) as torch:
-        series = Series.load(manifest, manifest.release(torch.release))
-        status = inspect(torch, series)
-        refuse_edits(torch, status.edited)
+        fit = fit_for(manifest, torch, as_release)
+        series = fit.series
+        status = inspect(torch, series, assumed=bool(fit.assumed_for))
+        refuse_edits(torch, status.edited, manifest)
         if status.state == "patched":
             return status.state
         recorded = torch.provenance.files if torch.provenance else {}
-        change, _ = planned_change(torch, series)
+        change, _ = planned_change(torch, fit)
         paths = sorted({*recorded, *series.paths})
+        _require_writable(torch, paths)
+        if fit.assumed_for:
+            try_out(environment, torch, fit)
         with _changing(environment, torch, paths):
             _restore(torch)
-            _patch(Distribution.find(torch.site), series, change)
+            _patch(Distribution.find(torch.site), fit, change)
         return status.state
 
 
@@ -59,6 +65,7 @@ def revert(environment: Environment, manifest: Manifest) -> bool:
                 raise ThreadfixError(f"{torch} was patched by other means.", REINSTALL)
         if torch.provenance or torch.debris:
             paths = list(torch.provenance.files) if torch.provenance else []
+            _require_writable(torch, paths)
             with _changing(environment, torch, paths):
                 _restore(torch)
         return torch.provenance is not None
@@ -71,8 +78,7 @@ def _locked(environment: Environment) -> Iterator[Distribution]:
         yield Distribution.find(site)
 
 
-@contextmanager
-def _changing(environment: Environment, torch: Distribution, paths: list[str]) -> Iterator[None]:
+def _require_writable(torch: Distribution, paths: list[str]) -> None:
     folders = {torch.site, torch.dist_info, *((torch.site / path).parent for path in paths)}
     folders |= {folder / "__pycache__" for folder in folders}
     for folder in filter(Path.exists, sorted(folders)):
@@ -80,8 +86,12 @@ def _changing(environment: Environment, torch: Distribution, paths: list[str]) -
         if not os.access(folder, os.W_OK) or not folder.stat().st_mode & 0o222:
             raise ThreadfixError(
                 f"{folder} is read-only.",
-                "Nothing was changed. Run this as its owner, or make it writable.",
+                "Nothing was changed. Run this as its owner. `run -- COMMAND` needs no writing.",
             )
+
+
+@contextmanager
+def _changing(environment: Environment, torch: Distribution, paths: list[str]) -> Iterator[None]:
     had_bytecode = any(_bytecode(torch.site / "torch" / "__init__.py"))
     # New files must be as readable as the rest of a shared environment.
     previous = os.umask(0o777 & ~stat.S_IMODE(torch.dist_info.stat().st_mode))
@@ -120,6 +130,8 @@ def _copy_times(source: Path, target: Path) -> None:
 
 def _write_record(old: Path, new: Path, written: Files, gone: set[str]) -> None:
     """Write `new`'s RECORD from `old`'s, less any provenance and the files that are `gone`."""
+    if not (old / "RECORD").exists():  # A system's package manager keeps its own list.
+        return
     stale = (
         f"{old.name}/{FOLDER}/",
         *(f"{Path(path).parent}/__pycache__/{Path(path).stem}." for path in gone),
@@ -133,10 +145,11 @@ def _write_record(old: Path, new: Path, written: Files, gone: set[str]) -> None:
     write_file(new / "RECORD", edit_record((old / "RECORD").read_bytes(), written, rename))
 
 
-def _patch(torch: Distribution, series: Series, change: Change) -> None:
-    info = torch.dist_info
+def _patch(torch: Distribution, fit: Fit, change: Change) -> None:
+    info, series = torch.dist_info, fit.series
     provenance = Provenance.describe(series, change, "in-place", torch.variant, info.name, {})
-    added = supporting_files(series, change.before)
+    provenance = fit.noted_in(provenance)
+    added = supporting_files(series, {**change.before, **read_files(info, ["RECORD"])})
     for name, content in added.items():
         write_file(info / name, content)
     for path in change.before:
@@ -171,7 +184,11 @@ def _restore(torch: Distribution) -> None:
     if torch.provenance.method != "in-place":
         gone |= {f"{old.name}/{name}" for name in _ORIGIN_FILES}
         written |= {f"{new.name}/{n}": text for n, text in _restore_metadata(torch, new).items()}
-    _write_record(old, new, written, gone)
+    # A vendor's RECORD may be wrong about its own files, and only a copy gives that back.
+    if record := torch.saved(["RECORD"]):
+        write_file(new / "RECORD", record["RECORD"])
+    else:
+        _write_record(old, new, written, gone)
     (old / PENDING_FILE).unlink()
     shutil.rmtree(old / FOLDER if new == old else old)
 

@@ -34,16 +34,18 @@ def edited_files(torch: Distribution, files: Mapping[str, FileHashes]) -> tuple[
 def _is_current(provenance: Provenance, series: Series) -> bool:
     if provenance.revision > series.revision:  # An old tool must not undo a newer one's work.
         return True
-    if provenance.method == "source" and provenance.patches == patch_hashes(series):
-        return True  # Someone's own tree has hashes of its own.
+    own_hashes = provenance.method == "source" or provenance.patched_as
+    if own_hashes and provenance.patches == patch_hashes(series):
+        return True  # Someone's own tree or build has hashes of its own.
     return provenance.files == series.release.files
 
 
-def inspect(torch: Distribution, series: Series) -> Status:
+def inspect(torch: Distribution, series: Series, *, assumed: bool = False) -> Status:
+    """If the release is only `assumed`, a file that is not that release's is no sign of an edit."""
     provenance = torch.provenance
     if provenance is None:
         files = dict(series.release.files)
-    elif _is_current(provenance, series):
+    elif assumed or _is_current(provenance, series):
         files = dict(provenance.files)
     else:
         untouched = {p: FileHashes(h.before, h.before) for p, h in series.release.files.items()}
@@ -59,5 +61,7 @@ def inspect(torch: Distribution, series: Series) -> Status:
                 return Status("patched", series.release.fixes)
             current = _is_current(provenance, series)
             return Status("patched" if current else "outdated", provenance.fixes)
+        if assumed and provenance is None:
+            return Status("stock")
     # Without a record there is no original to go back to, whatever a changed file holds.
     return Status("modified", edited=edited_files(torch, files) if provenance else changed)

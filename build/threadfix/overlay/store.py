@@ -7,6 +7,7 @@ it, and even where the file system has no locks.
 
 import json
 import os
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +15,17 @@ from pathlib import Path
 from threadfix.cache import cache_dir
 from threadfix.errors import ThreadfixError
 from threadfix.files import read_files, replacing, sha256
+from threadfix.fit import Fit
 from threadfix.installed.change import planned_change
 from threadfix.installed.distribution import Distribution
 from threadfix.installed.environment import Environment
+from threadfix.installed.verify import run_races_with
 from threadfix.locking import exclusive
 from threadfix.overlay.contents import STARTUP, mirrored, plan, site_folder
 from threadfix.overlay.ticket import FOLDER
 from threadfix.process import run
+from threadfix.progress import say
 from threadfix.provenance import RECORD_FILE, Provenance, patch_hashes
-from threadfix.series import Series
 from threadfix.version_file import VERSION_FILE
 
 _RECEIPT = "receipt.json"
@@ -46,11 +49,12 @@ class Overlay:
         return self.root / "bin" / "python"
 
 
-def overlay_for(environment: Environment, torch: Distribution, series: Series) -> Overlay:
+def overlay_for(environment: Environment, torch: Distribution, fit: Fit) -> Overlay:
+    series = fit.series
     touched = read_files(torch.site, [VERSION_FILE, *series.paths])
     key = _digest(
         [environment.executable, environment.python_version, torch.dist_info],
-        [series.revision, series.release.files, patch_hashes(series)],
+        [fit.assumed_for, series.revision, series.release.files, patch_hashes(series)],
         [sha256(content) for content in (STARTUP.read_bytes(), *touched.values())],
     )
     if os.pathsep in str(cache := cache_dir(FOLDER).resolve()):
@@ -60,16 +64,28 @@ def overlay_for(environment: Environment, torch: Distribution, series: Series) -
         )
     root = cache / key[:16]
     overlay = Overlay(root, root / site_folder(environment))
-    packages = sorted({path.partition("/")[0] for path in series.paths})
-    stock = [path for package in packages for path in mirrored(torch.site, package)]
+    stock = _stock(torch, fit)
     # These change without making it another torch, so the overlay follows them where it is.
     inputs = _digest(stock, [sorted(folder.iterdir()) for folder in environment.program_folders])
     if not _is_whole(root, inputs):
         root.mkdir(exist_ok=True)
         with exclusive(root, quiet=True):
             if not _is_whole(root, inputs):
-                _fill(overlay, environment, torch, series, stock, inputs)
+                _fill(overlay, environment, torch, fit, stock, inputs)
     return overlay
+
+
+def try_out(environment: Environment, torch: Distribution, fit: Fit) -> None:
+    """Refuse an assumed release that fails the races, on an overlay that is then thrown away."""
+    with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
+        root = Path(scratch).resolve()
+        overlay = Overlay(root, root / site_folder(environment))
+        _fill(overlay, environment, torch, fit, _stock(torch, fit), inputs="")
+
+
+def _stock(torch: Distribution, fit: Fit) -> list[str]:
+    packages = sorted({path.partition("/")[0] for path in fit.series.paths})
+    return [path for package in packages for path in mirrored(torch.site, package)]
 
 
 def _digest(*values: object) -> str:
@@ -92,14 +108,14 @@ def _fill(
     overlay: Overlay,
     environment: Environment,
     torch: Distribution,
-    series: Series,
+    fit: Fit,
     stock: list[str],
     inputs: str,
 ) -> None:
     root, info = overlay.root, torch.dist_info.name
-    change, restored = planned_change(torch, series)
-    provenance = Provenance.describe(series, change, "overlay", torch.variant, info, {})
-    own = {**restored, **change.after, f"{info}/{RECORD_FILE}": provenance.to_json()}
+    change, restored = planned_change(torch, fit)
+    provenance = Provenance.describe(fit.series, change, "overlay", torch.variant, info, {})
+    own = {**restored, **change.after, f"{info}/{RECORD_FILE}": fit.noted_in(provenance).to_json()}
     gone = {*change.before, *(torch.provenance.files if torch.provenance else ())}
     contents = plan(root, environment, torch, set(stock) - gone, own)
 
@@ -117,6 +133,9 @@ def _fill(
             f"{environment.python} does not take its torch from {overlay.site}.",
             "Something in that environment redirects the import. Use `install` instead.",
         )
+    if fit.assumed_for:
+        say(f"Running the races on torch {torch.release}, patched as {provenance.release}")
+        fit.require_passed(run_races_with([overlay.python]), torch)
     hashes = {path: sha256(content) for path, content in contents.files.items()}
     receipt = {"inputs": inputs, "links": contents.links, "files": hashes}
     _write(root / _RECEIPT, json.dumps(receipt).encode())

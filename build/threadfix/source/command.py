@@ -74,10 +74,10 @@ def run(args: argparse.Namespace) -> Path | None:
     if isinstance(plan.source, Clone):
         plan.source.fetch()
     with exclusive(cache_dir(str(plan.folder))):
-        return _build(plan, Tree.open(plan.source.folder), args.out, args.keep_version)
+        return _build(plan, Tree.open(plan.source.folder), args)
 
 
-def _build(plan: Plan, tree: Tree, out: Path, keep_version: bool) -> Path:
+def _build(plan: Plan, tree: Tree, args: argparse.Namespace) -> Path:
     assert plan.interpreter is not None
     change, base = tree.change(plan.series), _describe_base(plan, tree)
     say(f"Copying the sources, with the patches, to {plan.mirror}")
@@ -91,11 +91,17 @@ def _build(plan: Plan, tree: Tree, out: Path, keep_version: bool) -> Path:
     compiled = compile_wheel(plan, tree, venv, build_variables(plan, venv), scratch)
     relocated = TorchWheel.open(relocate_wheel(compiled, plan, venv, scratch))
     wheel = label_compiled_wheel(
-        relocated, plan.series, change, scratch, base=base, keep_version=keep_version
+        relocated,
+        plan.series,
+        change,
+        scratch,
+        base=base,
+        keep_version=args.keep_version,
+        label_series=args.label_series,
     )
     verify_wheel(wheel, plan.variant, plan.interpreter, scratch / "venv")
 
-    target = out.absolute() / wheel.name
+    target: Path = args.out.absolute() / wheel.name
     with replacing(target) as partial:
         shutil.move(wheel, partial)
     shutil.rmtree(scratch)
