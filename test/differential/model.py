@@ -1,0 +1,143 @@
+"""
+A model of "state follows the work": which settings each part of a program must see.
+
+A block applies to its thread, and while it is open to the work that is handed on inside
+it. Of the open blocks that cover a key, the latest wins. An assignment inside such a
+block lasts until the block ends, and any other is for the whole process.
+
+From 2.12 config belongs to a contextvars Context, as on stock: a task starts with a copy,
+and an assignment stays in its context, though the main thread's also reaches threads
+with no value of their own. Stances keep the first rule.
+
+A read gives a set, since in a few corners the rule allows either of two values.
+"""
+
+from dataclasses import dataclass, field, replace
+
+STANCE = "stance"
+
+
+@dataclass(eq=False)
+class Block:
+    number: int
+    key: str
+    open: bool = True
+
+
+@dataclass(eq=False)
+class View:
+    """A block, as one context sees it."""
+
+    block: Block
+    values: set
+    parent: "View | None" = None  # The view of whoever handed the work on.
+    afterwards: str = "lost"  # Or "kept", by a task, or "either".
+
+
+@dataclass(eq=False)
+class Actor:
+    kind: str  # main, task, thread, old_pool, new_pool or to_thread.
+    shared: list  # Views under the first rule. Tasks have the main thread's list.
+    own: list = field(default_factory=list)  # Views of its context.
+    assigned: dict = field(default_factory=dict)  # In its context.
+    opened: list = field(default_factory=list)
+
+    @property
+    def on_main_thread(self):
+        return self.kind in ("main", "task")
+
+
+class Model:
+    def __init__(self, defaults, contexts):
+        self.contexts = contexts
+        self.defaults = defaults
+        self.everywhere = {key: {value} for key, value in defaults.items()}
+        self.actors = {"main": Actor("main", [])}
+        self.workers = {
+            "old_pool": {},
+            "new_pool": {},
+        }  # Their contexts outlast a call.
+
+    def _by_context(self, key):
+        return self.contexts and key != STANCE
+
+    def _views(self, actor, key):
+        """Those that may decide the value, the latest first."""
+        views = actor.own if self._by_context(key) else actor.shared
+        return [
+            view
+            for view in sorted(views, key=lambda view: -view.block.number)
+            if view.block.key == key and (view.block.open or view.afterwards != "lost")
+        ]
+
+    def read(self, name, key):
+        actor, allowed = self.actors[name], set()
+        for view in self._views(actor, key):
+            allowed |= view.values
+            if view.block.open or view.afterwards == "kept":
+                return allowed
+        if key in actor.assigned:
+            return allowed | {actor.assigned[key]}
+        if self._by_context(key) and actor.on_main_thread:
+            return allowed | {self.defaults[key]}
+        return allowed | self.everywhere[key]
+
+    def open(self, name, number, key, value):
+        actor, block = self.actors[name], Block(number, key)
+        views = actor.own if self._by_context(key) else actor.shared
+        views.append(View(block, {value}))
+        actor.opened.append(block)
+
+    def close(self, name, block):
+        self.actors[name].opened.remove(block)
+        block.open = False
+
+    def can_assign(self, name, key):
+        views = self._views(self.actors[name], key)
+        return not views or views[0].afterwards != "either"
+
+    def assign(self, name, key, value):
+        actor = self.actors[name]
+        if views := self._views(actor, key):
+            views[0].values = {value}
+            for view in (view for other in self.actors.values() for view in other.own):
+                if self._descends(view, views[0]):
+                    view.values = view.values | {value}
+        elif not self._by_context(key):
+            self.everywhere[key] = {value}
+        else:
+            actor.assigned[key] = value
+            if actor.kind == "main":
+                self.everywhere[key] = {value}
+            elif actor.kind == "task":
+                self.everywhere[key] |= {value}
+
+    def _descends(self, view, ancestor):
+        while view := view.parent:
+            if view is ancestor:
+                return True
+        return False
+
+    def start(self, parent_name, name, kind):
+        parent = self.actors[parent_name]
+        if kind == "task":
+            own = [
+                replace(view, parent=None, afterwards="kept")
+                for view in parent.own
+                if view.block.open or view.afterwards == "kept"
+            ]
+            self.actors[name] = Actor(kind, parent.shared, own, dict(parent.assigned))
+            return
+        # to_thread is both an executor's call and a copy of the context.
+        own = [
+            View(view.block, view.values, view, "lost" if plain else "either")
+            for view in parent.own
+            if view.block.open or view.afterwards != "lost"
+            for plain in [kind != "to_thread" and view.afterwards == "lost"]
+        ]
+        assigned = dict(parent.assigned) if kind == "to_thread" else {}
+        assigned = self.workers.get(kind, assigned)
+        self.actors[name] = Actor(kind, list(parent.shared), own, assigned)
+
+    def end(self, name):
+        del self.actors[name]

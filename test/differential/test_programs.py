@@ -1,0 +1,155 @@
+"""
+Seeded programs of blocks, assignments, compiles and draws, in threads, pools and tasks.
+
+Settings must be those of model.py. Results, random streams and global settings must be
+those of stock when it does the same things in one thread. An idle thread changes nothing.
+THREADFIX_SEED gives other programs, and THREADFIX_PROGRAMS=10 ten times as many.
+"""
+
+import os
+
+import hypothesis
+import pytest
+from model import STANCE
+from programs import EFFECTS, Builder, choices
+
+# Shrinking a failure to a few steps can take minutes. THREADFIX_SHRINK=0 skips it.
+PHASES = [hypothesis.Phase.generate, hypothesis.Phase.shrink][
+    : 1 + int(os.environ.get("THREADFIX_SHRINK", "1"))
+]
+SCOPES = {"open": 5, "close": 4, "assign": 3, "start": 4, "end": 1, "backward": 1}
+COMPILES = {
+    "compile": 6,
+    "draw": 1,
+    "seed": 1,
+    "set_globals": 1,
+    "open": 2,
+    "close": 2,
+    "assign": 1,
+    "start": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def about(warm_sides, tmp_path_factory):
+    hypothesis.configuration.set_hypothesis_home_dir(tmp_path_factory.mktemp("home"))
+    return warm_sides[0].ask("ask_programs.about")
+
+
+def for_programs(count, weights, length, check):
+    @hypothesis.seed(int(os.environ.get("THREADFIX_SEED", "0")))
+    @hypothesis.settings(
+        max_examples=count * int(os.environ.get("THREADFIX_PROGRAMS", "1")),
+        deadline=None,
+        database=None,
+        phases=PHASES,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(choices(weights, length))
+    def search(chosen):
+        check(chosen)
+
+    try:
+        search()
+    except AssertionError as error:  # Without the raw choices that Hypothesis adds.
+        failure = str(error)
+    else:
+        return
+    pytest.fail(failure, pytrace=False)
+
+
+def wrong_settings(step, seen):
+    allowed = {
+        **step.settings,
+        "runs_graphs": {s != "force_eager" for s in step.settings[STANCE]},
+    }
+    for key, value in seen.items():
+        if value not in allowed[key]:
+            yield f"{key} is {value}, and the model allows {allowed[key]}"
+
+
+def faults(step, outcome, on_stock):
+    action = step.words[1]
+    if action in EFFECTS:
+        if isinstance(outcome, dict) and isinstance(on_stock, dict):
+            for seen in outcome.get("configs", ()):
+                yield from wrong_settings(step, seen)
+            for key in sorted({*outcome, *on_stock} - {"configs", "text"}):
+                if outcome.get(key) != on_stock.get(key):
+                    yield f"{key}: {outcome.get(key)}, and on stock {on_stock.get(key)}"
+            if "raised" in outcome and "raised" not in on_stock:
+                yield outcome["text"]
+        elif outcome != on_stock:
+            yield f"{outcome}, and on stock {on_stock}"
+    elif outcome and "raised" in outcome:
+        yield f"{outcome['raised']}: {outcome['text']}"
+    elif outcome:
+        yield from wrong_settings(step, outcome)
+
+
+def listing(steps):
+    quiet = ("read", "global_state")
+    shown = [*(step for step in steps[:-1] if step.words[1] not in quiet), steps[-1]]
+    return "\n".join(
+        "  {}: {}".format(s.words[0], " ".join(map(str, s.words[1:]))) for s in shown
+    )
+
+
+def assert_as_expected(steps, side, stock, idle_threads=(False, True)):
+    words = [step.words for step in steps]
+    # Stock does the same things in its main thread, under the stance of the model.
+    alone = []
+    for step in steps:
+        if step.words[1] in EFFECTS:
+            (stance,) = step.settings[STANCE]
+            alone += [["main", "assign", STANCE, stance], ["main", *step.words[1:]]]
+    reference = stock.ask("ask_programs.run", alone, False)[1::2] if alone else []
+    for idle in idle_threads:
+        how = f"On {side.name}{', beside an idle thread' if idle else ''}"
+        try:
+            outcomes = side.ask("ask_programs.run", words, idle)
+        except AssertionError as error:
+            raise AssertionError(f"{how}:\n{listing(steps)}\n{error}") from None
+        on_stock = iter(reference)
+        for index, (step, outcome) in enumerate(zip(steps, outcomes)):
+            expected = next(on_stock) if step.words[1] in EFFECTS else None
+            if found := "\n".join(faults(step, outcome, expected)):
+                raise AssertionError(f"{how}:\n{listing(steps[: index + 1])}\n{found}")
+
+
+def test_the_model_is_stock_where_it_means_to_be(warm_sides, about):
+    """With nested blocks in one thread, and from 2.12 with config in tasks as well."""
+    stock, keys = warm_sides[0], list(about["defaults"])
+
+    def check(chosen):
+        in_one_task = [choice for choice in chosen if choice[0] != "start"]
+        programs = [Builder(about, [STANCE, *keys], nested=True).build(in_one_task)]
+        if about["contexts"]:
+            programs.append(Builder(about, keys, ["task"], nested=True).build(chosen))
+        for steps in programs:
+            assert_as_expected(steps, stock, stock, [False])
+
+    for_programs(15, SCOPES, 20, check)
+
+
+@pytest.mark.parametrize("keys", ["stance", "one key", "all keys"])
+def test_settings_follow_the_work(warm_sides, about, keys):
+    stock, patched = warm_sides
+    every = [*about["defaults"], STANCE]
+    keys = {"stance": [STANCE], "one key": every[:1], "all keys": every}[keys]
+
+    def check(chosen):
+        assert_as_expected(Builder(about, keys).build(chosen), patched, stock)
+
+    for_programs(25, SCOPES, 24, check)
+
+
+def test_compiles_leave_the_program_as_on_stock(warm_sides, about):
+    stock, patched = warm_sides
+
+    def check(chosen):
+        steps = Builder(about, [*about["defaults"], STANCE]).build(chosen)
+        assert_as_expected(steps, patched, stock)
+
+    for_programs(12, COMPILES, 14, check)
