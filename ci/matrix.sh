@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every release in turn, then the table of results. Takes hours. Usage: ci/matrix.sh [REPORT_DIR]
+# Every release in turn, then the table of results. Usage: ci/matrix.sh [REPORT_DIR]
 set -euo pipefail
 reports=$(realpath -m -- "${1:-dist/reports}")
 cd "$(dirname "$0")/.."

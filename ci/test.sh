@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The tool's tests, and the fork's on the default release.
+# The tool's tests, the fork's on the default release, and stock against patched.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

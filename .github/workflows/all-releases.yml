@@ -18,6 +18,7 @@ jobs:
         with:
           python-version: "3.12" # Every supported release has wheels for it.
       - run: ci/matrix.sh dist/reports
+      - run: ci/test.sh --only libraries --quick --torch 2.16.0 --discard --report dist/reports
       - if: always()
         run: cat dist/reports/table.md >> "$GITHUB_STEP_SUMMARY"
       - if: always()

@@ -29,6 +29,7 @@ jobs:
           - { python: "3.10", only: tool }
           - { python: "3.13", only: tool }
           - { python: "3.12", only: fork }
+          - { python: "3.12", only: differential }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,7 +1,11 @@
 """`test`, `bench` and their reports, on the miniature torch and a miniature test folder."""
 
+import io
 import json
+import shutil
 import sys
+import tarfile
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -10,9 +14,12 @@ from miniature import ROOT, TRACE, Venv, commit, edit_manifest, git, make_wheel,
 from threadfix import project
 from threadfix.commands import bench
 from threadfix.commands import test as test_command
+from threadfix.files import sha256
 from threadfix.manifest import Manifest
 from threadfix.request import resolve
 from threadfix.suite import venvs
+from threadfix.suite.library_tests import Library
+from threadfix.suite.lookahead import one_ahead
 
 TESTS = "test/dynamo/test_threads.py"
 SOURCE = """
@@ -131,6 +138,7 @@ def test_mended(): assert flag == "thread"
     options = ["--upstream", "--repo", source.as_uri(), "--report", tmp_path]
     ran = tool.refuses("test", *options, saying="test_fx.py::test_regresses passes on stock only")
     assert "test_misc.py: stock does not import; patched does not import" in ran.out
+    assert "test_regresses passes on stock only beside an idle thread" in ran.err
     assert json.loads((tmp_path / "upstream-2.10.0.json").read_text())["differences"] == [
         {"test": "test/test_fx.py::test_mended", "stock": "failed", "patched": "passed"},
         {"test": "test/test_fx.py::test_regresses", "stock": "passed", "patched": "failed"},
@@ -138,6 +146,176 @@ def test_mended(): assert flag == "thread"
     options = ["--upstream", "--source", source, "--file"]
     tool.refuses("test", *options, "test_fx.py", saying="no test passed on stock")
     tool.refuses("test", *options, "absent.py", saying="has no test/absent.py")
+
+
+def test_gpu_tests_on_stock_are_not_forked_from_a_process_that_asked_cuda(tool, root, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    like_cuda = """
+import os, signal, unittest
+from torch.fx._symbolic_trace import flag
+
+ASKED_IN, HAS_GPU = os.getpid(), bool(os.environ["CUDA_VISIBLE_DEVICES"])
+
+class FlagTests(unittest.TestCase):
+    def setUp(self):  # As PyTorch's does, to seed each device.
+        if HAS_GPU and os.getpid() != ASKED_IN:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    def test_anywhere(self):
+        self.assertEqual(flag, "thread")
+
+    @unittest.skipUnless(HAS_GPU, "needs a GPU")
+    def test_gpu(self):
+        self.assertEqual(flag, "thread")
+
+    @unittest.skipUnless(HAS_GPU, "needs a GPU")
+    def test_gpu_crash(self):
+        if flag != "thread":
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+    (root / TESTS).write_text(like_cuda)
+    (root / "test/regressions.toml").write_text(f"""
+["{TESTS}::FlagTests"]
+fix = "flag"
+fails_on_stock.test_anywhere.cause = "'shared' != 'thread'"
+fails_on_stock.test_gpu.cause = "'shared' != 'thread'"
+fails_on_stock.test_gpu_crash.cause = "CRASHED with signal 9"
+""")
+    assert "fail on stock 2.10.0: 3" in tool.succeeds("test", "--only", "fork").out
+
+
+def test_every_folder_runs_and_finds_the_helpers(tool, root):
+    folders = ["fx", "export", "inductor", "workloads", "simulated_devices"]
+    for name in folders:
+        (root / "test" / name).mkdir()
+        source = "def test_imports():\n    import thread_helper, device_helper\n"
+        (root / "test" / name / f"test_{name}.py").write_text(source)
+    (root / "test/dynamo/thread_helper.py").touch()
+    (root / "test/simulated_devices/device_helper.py").touch()
+    assert "torch-2.10.0: 9 passed" in tool.succeeds("test", "--only", "fork").out
+
+
+@pytest.fixture
+def pythons(tool, tmp_path, wheel):
+    """The options that name two environments of the user's."""
+    stock, patched = (
+        Venv(tmp_path / side, with_our_packages=True).install(wheel) for side in ("one", "other")
+    )
+    tool.succeeds("install", patched.path)
+    return ["--stock", stock.python, "--patched", patched.python]
+
+
+def test_given_environments_must_be_a_pair(tool, pythons, tmp_path):
+    stock, patched = pythons[1::2]
+    other = Venv(tmp_path / "third").install(make_wheel(tmp_path, "2.11.0")).python
+    for options, saying in [
+        (["--stock", stock], "go together"),
+        (["--stock", stock, "--patched", stock], "is not patched"),
+        (["--stock", patched, "--patched", patched], "is not stock"),
+        (["--stock", other, "--patched", patched], "differ in more than the patches"),
+        (["--quick"], "go with --upstream"),
+    ]:
+        tool.refuses("test", "--only", "fork", *options, saying=saying)
+
+
+def test_quick_upstream_run(tool, pythons, tmp_path):
+    (tmp_path / "tree/test").mkdir(parents=True)
+    ran = tmp_path / "ran"
+    (tmp_path / "tree/test/test_fx.py").write_text(f"""
+import os, threading, time
+from torch.fx._symbolic_trace import flag
+left_behind = []
+def note(text): print(flag, text, file=open({str(ran)!r}, "a"), flush=True)
+def test_fails(): note("fails"); left_behind.append(1); assert False
+def test_needs_the_one_before(): assert left_behind
+def test_crashes(): os._exit(1)
+def test_slow():
+    note("slow")
+    start = time.process_time()
+    while time.process_time() < start + 1.1: pass
+def test_idle_thread(): assert flag == "shared" or threading.active_count() == 1
+""")
+    options = ["test", "--upstream", "--quick", "--source", tmp_path / "tree", *pythons]
+    alone = tool.succeeds(*options, "--threads", "alone")
+    assert "stock 3 passed, 1 failed, 0 skipped, 1 crashed" in alone.out
+    assert "1 tests pass on stock 2.10.0; 0 of them regress" in alone.out
+    assert "test_needs_the_one_before failed on stock too" in alone.err
+    both = tool.refuses(*options, saying="test_idle_thread passes on stock only beside an idle")
+    assert both.err.count("passes on stock only") == 1
+    assert ran.read_text() == "shared fails\nshared slow\n"  # Once, and never on patched.
+
+
+def test_library_from_its_sdist(tool, pythons, index, tmp_path, monkeypatch):
+    files = {
+        "pyproject.toml": '[build-system]\nrequires=[]\nbuild-backend="lib"\nbackend-path=["."]',
+        "lib.py": """
+import os
+def prepare_metadata_for_build_wheel(folder, config_settings=None):
+    os.mkdir(f"{folder}/lib-1.dist-info")
+    with open(f"{folder}/lib-1.dist-info/METADATA", "w") as file:
+        file.write("Metadata-Version: 2.1\\nName: lib\\nVersion: 1\\n")
+    return "lib-1.dist-info"
+""",
+        "tests/test_lib.py": """
+import lib
+from torch.fx._symbolic_trace import flag
+def test_compile(): assert flag == "shared"
+def test_other(): pass
+""",
+    }
+    sdist = tmp_path / "sdists" / "lib-1.tar.gz"
+    sdist.parent.mkdir()
+    with tarfile.open(sdist, "w:gz") as archive:
+        for name, text in files.items():
+            member = tarfile.TarInfo(f"lib-1/{name}")
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    monkeypatch.setenv("PIP_FIND_LINKS", sdist.parent.as_uri())
+    options = ["test", "--only", "libraries", "--threads", "alone", *pythons]
+    for digest, saying in [
+        ("0" * 64, "DO NOT MATCH THE HASHES"),
+        (sha256(sdist.read_bytes()), "test_lib.py::test_compile passes on stock only"),
+    ]:
+        library = Library("lib", "1", digest, "tests", "compile")
+        monkeypatch.setattr(test_command, "LIBRARIES", [library])
+        ran = tool.refuses(*options, saying=saying)
+    assert "1 tests pass on stock" in ran.out
+
+
+def test_differential_check_fails_the_run(tool, root, monkeypatch):
+    monkeypatch.setattr(test_command, "DIFFERENTIAL_RELEASES", ("2.10.0", "2.11.0"))
+    monkeypatch.setattr(test_command, "attach", lambda *_, **__: 0)  # The tool's own tests.
+    (root / "test/differential").mkdir()
+    shutil.copy(ROOT / "test/differential/sides.py", root / "test/differential")
+    (root / "test/differential/test_names.py").write_text("""
+from sides import fail_with, touched_modules
+def test_same(): assert "torch.fx._symbolic_trace" in touched_modules()
+def test_differs(): fail_with(["a name is gone"])
+""")
+    ran = tool.refuses("test", saying="torch 2.11.0: test/differential/test_names.py::test_differs")
+    assert "a name is gone" in ran.err
+    assert ran.out.count("1 checks agree, 1 differ") == 2
+    assert "torch-2.10.0: 4 passed" in ran.out
+    assert "torch-2.11.0" not in ran.out
+
+
+def test_next_release_is_prepared_meanwhile():
+    events, entered = [], {name: threading.Event() for name in "abc"}
+
+    @contextmanager
+    def context(name):
+        entered[name].set()
+        if name == "b":
+            raise ValueError
+        yield name
+        events.append(f"left {name}")
+
+    for name, ready in one_ahead({name: context(name) for name in "abc"}):
+        if name == "a":
+            assert entered["b"].wait(60)
+            assert not entered["c"].is_set()
+        events.append("failed" if ready.exception() else ready.result())
+    assert events == ["a", "left a", "failed", "c", "left c"]
 
 
 def test_bench_passes_options_and_status_through(tool, root):
@@ -157,3 +335,20 @@ def test_pair_is_one_install_and_is_discarded(tool, fork, index, wheel, empty_ca
         stock, patched = empty_cache.rglob("libtorch.so")
         assert stock.samefile(patched)
     assert [path for path in empty_cache.rglob("*") if path.is_file()] == []
+
+
+def test_pair_starts_from_a_neighbour(tool, fork, index, tmp_path, empty_cache, monkeypatch):
+    monkeypatch.setattr(venvs, "REQUIREMENTS", ())
+    monkeypatch.setattr(venvs, "WORKLOAD_REQUIREMENTS", ())
+    for version in ("2.9.0", "2.10.0"):
+        index.publish(make_wheel(tmp_path, version))
+    manifest = Manifest.load(fork)
+    with venvs.prepared(manifest, "2.9.0") as first:
+        venv = first.patched.parent.parent
+        (library := next(venv.glob("lib/*/site-packages")) / "libcublas.so").touch()
+        before = {path: path.read_bytes() for path in venv.rglob("*") if path.is_file()}
+    with venvs.prepared(manifest, "2.10.0") as second:
+        code = "import torch.version; print(torch.version.__version__)"
+        assert output(second.patched, "-c", code).startswith("2.10.0")
+        assert (second.patched.parent.parent / library.relative_to(venv)).samefile(library)
+    assert {path: path.read_bytes() for path in before} == before

@@ -3,17 +3,22 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from threadfix.manifest import Manifest
 from threadfix.process import tail
 from threadfix.progress import say
-from threadfix.suite.pytest_run import Run, isolated_from, start_pytest
+from threadfix.suite.pytest_run import WITHOUT_GPUS, Run, isolated_from, merged, start_pytest
 from threadfix.suite.regressions import RegressionClass, StockFailure, load_regressions
 from threadfix.suite.venvs import Pair
 
-FOLDERS = ("test/dynamo", "test/fx", "test/export", "test/workloads")
+FOLDERS = (
+    ("test/fx", "test/export", "test/dynamo", "test/inductor"),
+    ("test/simulated_devices", "test/workloads"),
+)  # Each group has a process of its own.
+_HELPERS = ("test/dynamo", "test/simulated_devices")
 
 
 @dataclass(frozen=True)
@@ -38,27 +43,35 @@ def run_fork_tests(root: Path, manifest: Manifest, pair: Pair, *, slow: bool = F
     missing = manifest.missing_fixes(release)
     included = [cls for cls in classes if cls.fix not in missing]
     expected = [failure for cls in included for failure in cls.failures_on(release.version)]
-    selection = [
-        *(folder for folder in FOLDERS if (root / folder).is_dir()),
-        *(f"--deselect={cls.prefix}" for cls in classes if cls.fix in missing),
-    ]
+    deselected = [f"--deselect={cls.prefix}" for cls in classes if cls.fix in missing]
+    groups = [[folder for folder in group if (root / folder).is_dir()] for group in FOLDERS]
     log = pair.logs / "stock.log"
     say(f"Testing {pair.request}: all tests on patched, and {len(expected)} on stock (log: {log})")
+    start = partial(start_pytest, cwd=root, imports=[root / folder for folder in _HELPERS])
     with ExitStack() as stack:
         forked = [*isolated_from(root), "--fork-each", *(failure.test for failure in expected)]
-        on_stock = start_pytest(pair.stock, forked, cwd=root, timeout=300, log=log)
+        on_stock = start(pair.stock, forked, timeout=300, log=log, env=WITHOUT_GPUS)
         wait_for_stock = stack.enter_context(on_stock) if expected else None
-        wait_for_patched = stack.enter_context(
-            start_pytest(
-                pair.patched,
-                [*isolated_from(root), "-ra", "--durations=5", *selection],
-                cwd=root,
-                timeout=3600 if slow else 600,
-                env={"THREADFIX_SLOW_TESTS": "1"} if slow else None,
+        waits = [
+            stack.enter_context(
+                start(
+                    pair.patched,
+                    [*isolated_from(root), "-ra", "--durations=5", *group, *deselected],
+                    timeout=3600 if slow else 600,
+                    env={"THREADFIX_SLOW_TESTS": "1"} if slow else None,
+                )
             )
-        )
-        patched = wait_for_patched()
+            for group in filter(None, groups)
+        ]
+        patched = merged(wait() for wait in waits)
         stock = wait_for_stock() if wait_for_stock else Run(0, {}, {})
+
+    # These need a GPU, so each gets a new process in place of a fork.
+    for test in [test for test, outcome in stock.outcomes.items() if outcome == "skipped"]:
+        if patched.outcomes.get(test, "skipped") != "skipped":
+            log = pair.logs / f"stock.{test.partition('::')[2].replace('::', '.')}.log"
+            with start(pair.stock, [*isolated_from(root), test], timeout=600, log=log) as wait:
+                stock = merged([stock, _crash_as_failure(wait())])
 
     fixes = {
         name: {
@@ -70,6 +83,15 @@ def run_fork_tests(root: Path, manifest: Manifest, pair: Pair, *, slow: bool = F
     }
     problems = [*patched_problems(patched, included), *stock_problems(stock, patched, expected)]
     return Result(stock, patched, fixes, problems)
+
+
+def _crash_as_failure(run: Run) -> Run:
+    """In the words of --fork-each."""
+    if not run.count("crashed"):
+        return run
+    status = run.status
+    text = f"CRASHED with signal {-status}" if status < 0 else f"EXITED with status {status}"
+    return Run(status, dict.fromkeys(run.outcomes, "failed"), dict.fromkeys(run.outcomes, text))
 
 
 def patched_problems(run: Run, classes: Sequence[RegressionClass]) -> Iterator[str]:

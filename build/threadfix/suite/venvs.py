@@ -1,5 +1,6 @@
 """Prepare two environments that differ only in the patches."""
 
+import fnmatch
 import json
 import os
 import shutil
@@ -30,6 +31,7 @@ from threadfix.request import Request, resolve, running_python
 from threadfix.series import Series
 
 DEFAULT_RELEASE = "2.10.0"  # What `build --cuda 12.8` gives.
+DIFFERENTIAL_RELEASES = (DEFAULT_RELEASE, "2.16.0")  # Config works differently from 2.12.
 SLOW_RELEASES = ("2.11.0", "2.16.0")  # Where --all runs the workloads' slow modes.
 
 # The Llama workloads run on those three releases, and skip on the others for lack of this.
@@ -43,6 +45,7 @@ REQUIREMENTS = (
 
 # Without its bytecode, torch takes several times as long to import.
 RUN_ENVIRONMENT: Overrides = {"PYTHONDONTWRITEBYTECODE": None, "PYTHONPATH": None}
+_COMMON_IMPORTS = "import pytest, torch._dynamo.test_case, torch._inductor.compile_fx"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,30 @@ class Pair:
     patched: Path  # Both are Pythons.
     request: Request
     logs: Path
+
+
+def given(manifest: Manifest, stock: Path, patched: Path) -> Pair:
+    """The pair of two environments that the user has made. Neither is changed."""
+    environments = [Environment.find(stock), Environment.find(patched)]
+    torches = [Distribution.find(one.require_torch()) for one in environments]
+    requests = {
+        Request(torch.release, torch.variant, one.python_version)
+        for torch, one in zip(torches, environments, strict=True)
+    }
+    if len(requests) > 1:
+        both = " and ".join(sorted(map(str, requests)))
+        raise ThreadfixError(
+            f"--stock and --patched differ in more than the patches: {both}.",
+            "Give two environments with the same torch and the same Python.",
+        )
+    request = requests.pop()
+    series = Series.load(manifest, manifest.release(request.version))
+    if inspect(torches[0], series).state != "stock":
+        raise ThreadfixError(f"{torches[0]} is not stock.", "Give --stock an unchanged torch.")
+    if inspect(torches[1], series).state == "stock":
+        raise ThreadfixError(f"{torches[1]} is not patched.", "`install` patches it.")
+    logs = cache_dir("logs", f"given-{request.version}")
+    return Pair(environments[0].python, environments[1].python, request, logs)
 
 
 @contextmanager
@@ -95,6 +122,8 @@ def _install(request: Request, series: Series, home: Path) -> None:
     shutil.rmtree(home / "stock", ignore_errors=True)
     shutil.rmtree(home / "scratch", ignore_errors=True)
     (home / "scratch").mkdir()
+    if not venv.exists():
+        _start_from_neighbour(home)
     with tempfile.TemporaryDirectory(dir=home / "scratch") as scratch:
         wheel = patch_official_wheel(official_wheel(request), series, Path(scratch))
         say(f"Installing {wheel.name} in {venv}")
@@ -102,14 +131,47 @@ def _install(request: Request, series: Series, home: Path) -> None:
         uv = [sys.executable, "-I", "-m", "uv", "--cache-dir", scratch]
         env = settings_for_uv()
         run([*uv, "venv", "--allow-existing", "--python", sys.executable, venv], cwd=home, env=env)
-        install = ["pip", "install", "--reinstall-package=torch", "--no-compile-bytecode"]
+        install = ["pip", "install", "--exact", "--reinstall-package=torch"]
+        install.append("--no-compile-bytecode")
         run(
             [*uv, *install, "--python", venv, wheel, *packages],
             cwd=home,
             env={**env, "UV_LINK_MODE": "hardlink"},
             hint="This needs a package index and about 8 GB of disk.",
         )
+    # The stock twin then shares this bytecode. Whatever is wrong, the tests will say it better.
+    run([venv / "bin/python", "-c", _COMMON_IMPORTS], cwd=home, env=RUN_ENVIRONMENT, check=False)
     write_file(home / "installed.json", wanted)
+
+
+def _start_from_neighbour(home: Path) -> None:
+    """Link to another release's environment for the same CUDA: most of its gigabytes will do.
+
+    uv replaces files and never writes through them, so the neighbour stays as it is.
+    """
+    build = home.name.partition("-")[2]
+    for record in sorted(home.parent.glob(f"*-{build}/installed.json"), key=os.path.getmtime)[-1:]:
+        partial = home / "scratch" / "venv"
+        try:
+            shutil.copytree(
+                record.with_name("patched"),
+                partial,
+                symlinks=True,
+                copy_function=os.link,
+                ignore=_torch_and_scripts,
+            )
+        except OSError:  # Another run has just discarded it.
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.rename(home / "patched")
+
+
+def _torch_and_scripts(folder: str, names: list[str]) -> list[str]:
+    """What a new venv must not share: uv does write through the files that make it one."""
+    if Path(folder).name == "site-packages":
+        own = ("torch", "torch-*", "functorch", "torchgen", "_virtualenv.*")
+        return [name for pattern in own for name in fnmatch.filter(names, pattern)]
+    return [name for name in names if not name.startswith("lib")] if "pyvenv.cfg" in names else []
 
 
 def _stock_twin(manifest: Manifest, home: Path) -> Path:

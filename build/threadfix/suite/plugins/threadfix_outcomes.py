@@ -2,12 +2,15 @@
 
 With --fork-each, each test runs in a fork of the process that collected it. A failure on stock
 can corrupt a process, and importing torch afresh for each test would take most of the run.
+Hide the GPUs from such a run: collecting asks CUDA for them, after which no fork can use them.
 """
 
 import faulthandler
 import json
 import os
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -19,11 +22,26 @@ _COLLECTOR = os.getpid()
 
 def _write(test: str, outcome: str, text: str = "") -> None:
     with _LOG.open("a") as log:
-        print(json.dumps([test, outcome, text]), file=log)
+        print(json.dumps([test, outcome, text, time.process_time()]), file=log)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--fork-each", action="store_true")
+    parser.addoption("--idle-thread", action="store_true", help="as Jupyter or a logger has")
+    parser.addoption("--choice", type=Path, help='JSON: node ids to run "only", and to "omit"')
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--idle-thread"):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if path := config.getoption("--choice"):
+        choice = json.loads(path.read_bytes())
+        every = {item.nodeid for item in items}
+        wanted = (every if choice["only"] is None else {*choice["only"]}) - {*choice["omit"]}
+        items[:] = [item for item in items if item.nodeid in wanted]
 
 
 @pytest.hookimpl(tryfirst=True)

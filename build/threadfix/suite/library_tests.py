@@ -1,0 +1,78 @@
+"""Fetch the compile tests of libraries that are built on torch, from their sdists on PyPI."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from threadfix.cache import cache_dir
+from threadfix.files import new_folder
+from threadfix.locking import exclusive
+from threadfix.pip_client import PIP, UNCONSTRAINED
+from threadfix.process import run
+from threadfix.progress import say
+from threadfix.suite.comparison import Suite
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    version: str
+    sha256: str  # Of the sdist.
+    tests: str  # A folder in it.
+    selection: str  # For pytest's -k.
+    requires: Sequence[str] = ()  # Pure Python, since any interpreter may import them.
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+LIBRARIES = (
+    Library(
+        "einops",
+        "0.8.2",
+        "609da665570e5e265e27283aab09e7f279ade90c4f01bcfca111f3d3e13f2827",
+        "einops/tests",
+        "torch",
+        env={"EINOPS_TEST_BACKENDS": "numpy,torch"},
+    ),
+    # Its layers write FX graphs, pickle them and compile them.
+    Library(
+        "e3nn",
+        "0.6.0",
+        "5c2b414e9527aad27d755ae9546596e3f7706f45a21dae71c7deedb6c048e4de",
+        "tests/nn",
+        "activation_test or extract_test or gate_test or equivariant and normact_test",
+        requires=("opt_einsum==3.4.0", "opt_einsum_fx==0.1.4"),
+    ),
+)
+
+
+def library_suite(library: Library) -> Suite:
+    home = cache_dir("library-tests")
+    stem = f"{library.name}-{library.version}"
+    with exclusive(home):
+        if not (home / stem).exists():
+            say(f"Fetching the source of {library.name} {library.version}")
+            with new_folder(home / stem) as folder:
+                _fetch(library, folder)
+    root = home / stem / stem
+    return Suite(
+        root,
+        library.tests.partition("/")[0],
+        [library.tests],
+        ["--continue-on-collection-errors", "-k", library.selection],
+        imports=[root, home / stem / "requires"],
+        env=library.env,
+        quick_seconds=10,
+    )
+
+
+def _fetch(library: Library, folder: Path) -> None:
+    hint = "Check the network and pip's index, proxy and certificates."
+    pin = folder / "pin.txt"
+    pin.write_text(f"{library.name}=={library.version} --hash=sha256:{library.sha256}\n")
+    download = ["download", "--no-deps", f"--no-binary={library.name}", f"--dest={folder}"]
+    run([*PIP, *download, "-r", pin], env=UNCONSTRAINED, hint=hint)
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
+    if library.requires:
+        install = ["install", "--no-deps", "--no-compile", f"--target={folder / 'requires'}"]
+        run([*PIP, *install, *library.requires], env=UNCONSTRAINED, hint=hint)
