@@ -1,80 +1,197 @@
-"""Prove the output of `./setup.sh upstream`, commit by commit.
+"""Prove the output of `./setup.sh upstream`, with or without --stack.
 
-The patches must apply with `git am` to a repository of the release's files. With each commit,
-the test classes that it adds must pass. With its tests alone, on top of the commits before it,
-at least one must fail, and so must each that regressions.toml lists.
+The patches must apply with `git am` to a repository of the release's files: a commit on top of
+those before it, and a pull request of a stack on top of only what it depends on. There its tests
+must pass, and its regression tests must fail without it, for the causes that they name. Each
+reproduction in a stack's issues must fail on stock and pass with the whole series.
 """
 
 import argparse
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from threadfix.cache import cache_dir
-from threadfix.download import official_wheel
+from threadfix.download import wheel_for_sources
 from threadfix.errors import ThreadfixError, exit_status
-from threadfix.files import write_file
+from threadfix.files import Files, read_files, write_file, write_files
 from threadfix.fork.checkout import python_files, start_repository
 from threadfix.git import Git
 from threadfix.installed.environment import Environment
 from threadfix.manifest import Manifest
+from threadfix.process import run, tail
 from threadfix.project import checkout_root
-from threadfix.series import is_python_file
+from threadfix.series import Series, is_python_file
 from threadfix.suite.fork_tests import patched_problems, stock_problems
 from threadfix.suite.pytest_run import Run, isolated_from, start_pytest
-from threadfix.suite.regressions import RegressionClass, load_regressions
-from threadfix.suite.venvs import Pair, prepared
-from threadfix.upstream.commits import goes_upstream
+from threadfix.suite.regressions import RegressionClass, StockFailure, load_regressions
+from threadfix.suite.venvs import RUN_ENVIRONMENT, prepared
+from threadfix.upstream.commits import commit_groups, goes_upstream
+from threadfix.upstream.plan import Plan, PullRequest
+from threadfix.upstream.stack import MAX_LINES, changed_lines
 
 
-def prove(
-    git: Git,
-    patches: Sequence[Path],
-    pair: Pair,
-    fixes: Sequence[str],
-    classes: Sequence[RegressionClass],
-) -> Iterator[str]:
-    """Yield each problem. `pair.stock` is a throwaway that takes on the commits one by one."""
-    site = Environment.find(pair.stock).require_torch(to_change=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)  # Not the repository, whose torch/ would shadow the wheel.
+@dataclass
+class Bench:
+    """A repository of the stock files, and a throwaway environment that can follow it."""
 
-        def pytest(log: str, *arguments: str) -> Run:
+    git: Git
+    python: Path
+    logs: Path
+    changed: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.stock = self.git.text("rev-parse", "HEAD")
+        self.site = Environment.find(self.python).require_torch(to_change=True)
+
+    def install(self, changes: Files) -> None:
+        """Make the environment's torch stock, but for `changes`."""
+        self.changed.update(changes)
+        wanted = {**self.git.read(self.stock, sorted(self.changed)), **changes}
+        for path in self.changed:
+            file = self.site / path
+            if wanted.get(path) != (file.read_bytes() if file.exists() else None):
+                file.unlink(missing_ok=True)
+                for cached in file.parent.glob(f"__pycache__/{file.stem}.*"):
+                    cached.unlink()
+                if path in wanted:
+                    write_file(file, wanted[path])
+
+    def pytest(self, revision: str, log: str, *arguments: str) -> Run:
+        """Run HEAD's tests on the torch of `revision`."""
+        paths = self.git.text("diff", "--name-only", self.stock, "HEAD").splitlines()
+        self.install(self.git.read(revision, list(filter(is_python_file, paths))))
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)  # Not the repository, whose torch/ would shadow the wheel.
+            write_files(folder, self.git.read("HEAD", [p for p in paths if p.startswith("test/")]))
             options = [*isolated_from(folder), *arguments]
             with start_pytest(
-                pair.stock, options, cwd=folder, timeout=300, log=pair.logs / log
+                self.python, options, cwd=folder, timeout=300, log=self.logs / log
             ) as wait:
                 return wait()
 
-        for patch, fix in zip(patches, fixes, strict=True):
-            git.run("am", "--keep-non-patch", patch.absolute())
-            own = [cls for cls in classes if cls.fix == fix and goes_upstream(cls)]
-            expected = [failure for cls in own for failure in cls.failures_on(pair.request.version)]
-            selection = [f"{cls.path}::{cls.name}" for cls in own]
-            if not selection:
-                yield f"{patch.name}: it has no tests"
-                return
-            shutil.copytree(git.folder / "test", folder / "test", dirs_exist_ok=True)
-            without = pytest(f"{fix}.without.log", "--fork-each", *selection)
-            changed = git.text("diff", "--name-only", "HEAD^", "HEAD").splitlines()
-            for path in filter(is_python_file, changed):
-                write_file(site / path, (git.folder / path).read_bytes())
-                for cached in (site / path).parent.glob(f"__pycache__/{Path(path).stem}.*"):
-                    cached.unlink()
-            if not expected and not without.count("failed"):
-                yield f"{patch.name}: no test shows that it is needed"
-            fixed = pytest(f"{fix}.with.log", *selection)
-            print(
-                f"{patch.name}: {without.count('failed')} fail without it; "
-                f"with it {fixed.count('passed')} pass, {fixed.count('failed', 'crashed')} fail, "
-                f"{fixed.count('skipped')} skip",
-                flush=True,
-            )
-            problems = [*patched_problems(fixed, own), *stock_problems(without, fixed, expected)]
-            yield from (f"{patch.name}: {problem}" for problem in problems)
+    def apply(self, patches: Sequence[Path]) -> None:
+        for patch in patches:
+            hint = f"{patch} does not apply."
+            self.git.run("am", "--keep-non-patch", patch.absolute(), hint=hint)
+
+    def reset(self) -> None:
+        self.git.run("reset", "--quiet", "--hard", self.stock)
+
+
+def _report(name: str, without: Run, fixed: Run) -> None:
+    print(
+        f"{name}: {without.count('failed')} fail without it; with it {fixed.count('passed')} pass, "
+        f"{fixed.count('failed', 'crashed')} fail, {fixed.count('skipped')} skip",
+        flush=True,
+    )
+
+
+def prove_commits(
+    bench: Bench,
+    patches: Sequence[Path],
+    groups: Sequence[Sequence[str]],
+    classes: Sequence[RegressionClass],
+    version: str,
+) -> Iterator[str]:
+    """Yield each problem."""
+    for patch, group in zip(patches, groups, strict=True):
+        bench.apply([patch])
+        own = [cls for cls in classes if cls.fix in group and goes_upstream(cls)]
+        expected = [failure for cls in own for failure in cls.failures_on(version)]
+        selection = [f"{cls.path}::{cls.name}" for cls in own]
+        if not selection:
+            yield f"{patch.name}: it has no tests"
+            continue
+        without = bench.pytest("HEAD^", f"{group[0]}.without.log", "--fork-each", *selection)
+        if not expected and not without.count("failed"):
+            yield f"{patch.name}: no test shows that it is needed"
+        fixed = bench.pytest("HEAD", f"{group[0]}.with.log", *selection)
+        _report(patch.name, without, fixed)
+        problems = [*patched_problems(fixed, own), *stock_problems(without, fixed, expected)]
+        yield from (f"{patch.name}: {problem}" for problem in problems)
+
+
+def prove_stack(
+    bench: Bench, folder: Path, plan: Plan, series: Series, only: Sequence[str] = ()
+) -> Iterator[str]:
+    """Yield each problem."""
+    for request in plan.pull_requests:  # All of them must also merge, one after another.
+        bench.apply(_patches(folder / request.folder))
+    for request in plan.pull_requests:
+        if request.folder in only or not only:
+            problems = _prove_pull_request(bench, folder, request)
+            yield from (f"{request.folder}: {problem}" for problem in problems)
+
+    names = [issue.name for issue in plan.issues if issue.name in only or not only]
+    patched = series.apply(bench.git.read(bench.stock, series.paths)).after
+    for side, changes in (("stock", {}), ("patched", patched)):
+        bench.install(changes)
+        for name in names:
+            # -I, or the script's neighbours could stand in for modules.
+            script = folder / "issues" / f"{name}.py"
+            command: list[str | Path] = ["timeout", "300", bench.python, "-I", script]
+            result = run(command, env=RUN_ENVIRONMENT, check=False)
+            errors = result.stderr.decode(errors="replace")
+            last = errors.strip().rpartition("\n")[2]
+            print(f"{name} on {side}: {last if result.returncode else 'passes'}", flush=True)
+            if side == "stock" and not (result.returncode and last.startswith("AssertionError")):
+                yield f"{name}: its reproduction must fail an assertion on stock\n{tail(errors)}"
+            elif side == "patched" and result.returncode:
+                yield f"{name}: its reproduction fails on patched\n{tail(errors)}"
+
+
+def _patches(folder: Path) -> list[Path]:
+    if not (patches := sorted(folder.glob("*.patch"))):
+        raise ThreadfixError(f"{folder} has no patches.", "Write the stack again.")
+    return patches
+
+
+def _prove_pull_request(bench: Bench, folder: Path, request: PullRequest) -> Iterator[str]:
+    name = request.folder
+    bench.reset()
+    for needed in (folder / name / "depends").read_text().split():
+        bench.apply(_patches(folder / needed))
+    base = bench.git.text("rev-parse", "HEAD")
+    bench.apply(_patches(folder / name))
+    if (size := changed_lines(bench.git, base)) > MAX_LINES:
+        yield f"it changes {size} lines"
+    expected = [
+        StockFailure(test, re.compile(cause), SpecifierSet())
+        for test, cause in request.fails_without.items()
+    ]
+    without = Run(0, {}, {})
+    if expected:
+        without = bench.pytest(base, f"{name}.without.log", "--fork-each", *request.fails_without)
+    fixed = bench.pytest("HEAD", f"{name}.with.log", *request.tests)
+    _report(name, without, fixed)
+    if expected and not without.count("failed"):
+        yield "no test shows that it is needed"
+    yield from (*patched_problems(fixed, []), *stock_problems(without, fixed, expected))
+
+
+def _throwaway(stock: Path, series: Series, folder: Path) -> Path:
+    """A copy of a venv that shares its files. `Bench` replaces them, and never writes to them."""
+    environment = Environment.find(stock)
+    if not environment.is_venv or series.altered(
+        read_files(environment.require_torch(), series.paths)
+    ):
+        raise ThreadfixError(
+            f"{stock} is not a venv with a stock torch {series.release.version}.",
+            "Give --python one that is, or leave it out.",
+        )
+    same_disk = environment.prefix.stat().st_dev == folder.parent.stat().st_dev
+    copy = os.link if same_disk else shutil.copy2
+    shutil.copytree(environment.prefix, folder, symlinks=True, copy_function=copy)
+    return folder / "bin" / "python"
 
 
 def main() -> int:
@@ -82,30 +199,55 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="what was given to `upstream --out`")
     parser.add_argument("--torch", help="default: the newest release")
     parser.add_argument("--cuda", help="default: that of the PyPI wheel")
+    parser.add_argument(
+        "--python",
+        type=Path,
+        help="a venv with that stock torch, pytest, pytest-timeout, expecttest and numpy, "
+        "which is left as it is (default: make one in the cache)",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="of a stack, only this folder or issue (may be repeated)",
+    )
     args = parser.parse_args()
     manifest = Manifest.load()
     release = manifest.release(args.torch or list(manifest.releases)[-1])
-    classes = load_regressions(checkout_root(), manifest)
-    fixes = manifest.upstream_fixes(release)
-    patches = sorted(args.folder.glob("*.patch"))
-    if len(patches) != len(fixes):
+    series = Series.load(manifest, release)
+    plan = Plan.load(manifest, series) if any(args.folder.glob("*/depends")) else None
+    patches, groups = sorted(args.folder.glob("*.patch")), commit_groups(manifest, series)
+    if not plan and len(patches) != len(groups):
         raise ThreadfixError(
-            f"{args.folder} has {len(patches)} patches for {len(fixes)} fixes.",
+            f"{args.folder} has {len(patches)} patches for {len(groups)} fixes.",
             f"Write it with `./setup.sh upstream --torch {release.version} --out DIR`.",
         )
-    with (
-        prepared(manifest, release.version, args.cuda) as pair,
-        tempfile.TemporaryDirectory(dir=cache_dir("scratch")) as scratch,
-    ):
-        venv, tree = Path(scratch, "venv"), Path(scratch, "tree")
-        shutil.copytree(pair.stock.parent.parent, venv, symlinks=True, copy_function=os.link)
-        tree.mkdir()
-        git = start_repository(tree, release.version, python_files(official_wheel(pair.request)))
-        throwaway = Pair(venv / "bin" / "python", pair.patched, pair.request, pair.logs)
-        problems = list(prove(git, patches, throwaway, fixes, classes))
+    known = (
+        [*(r.folder for r in plan.pull_requests), *(i.name for i in plan.issues)] if plan else []
+    )
+    if unknown := set(args.only).difference(known):
+        raise ThreadfixError(f"{args.folder} has no {min(unknown)}.", "Correct --only.")
+
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_dir("scratch"))))
+        stock = args.python
+        if stock is None:
+            stock = stack.enter_context(prepared(manifest, release.version, args.cuda)).stock
+        python = _throwaway(stock, series, scratch / "venv")
+        (scratch / "tree").mkdir()
+        files = python_files(wheel_for_sources(manifest, release.version, []))
+        git = start_repository(scratch / "tree", release.version, files)
+        bench = Bench(git, python, cache_dir("logs", f"upstream-{release.version}"))
+        if plan:
+            problems = list(prove_stack(bench, args.folder, plan, series, args.only))
+        else:
+            classes = load_regressions(checkout_root(), manifest)
+            problems = list(prove_commits(bench, patches, groups, classes, release.version))
     if problems:
-        raise ThreadfixError("\n".join(problems), f"The logs are in {pair.logs}.")
-    print(f"All {len(patches)} commits are proved on torch {release.version}")
+        raise ThreadfixError("\n".join(problems), f"The logs are in {bench.logs}.")
+    what = f"All {len(args.only or known)} pull requests and issues" if plan else ""
+    print(f"{what or f'All {len(patches)} commits'} are proved on torch {release.version}")
     return 0
 
 

@@ -21,9 +21,7 @@ from threadfix import project
 from threadfix.errors import ThreadfixError
 from threadfix.git import Git
 from threadfix.manifest import Manifest
-from threadfix.request import resolve
 from threadfix.suite.regressions import load_regressions
-from threadfix.suite.venvs import Pair
 from threadfix.upstream.slicing import slice_tests
 
 TESTS = "test/dynamo/test_threads.py"
@@ -144,6 +142,18 @@ def test_fix_can_be_withheld(tool, root, fork):
     assert FRAME not in patch.read_text() and "GuardTests" not in patch.read_text()
 
 
+def test_included_fix_has_its_tests_in_the_commit_that_mends_it(tool, root, fork):
+    def include(data):
+        data["fixes"]["guard"]["includes"] = ["old"]
+        data["fixes"]["old"] = {"subject": "fx", "summary": "Old", "needed": ""}
+
+    edit_manifest(fork, include)
+    (root / "test/regressions.toml").write_text(REGRESSIONS.replace('"guard"', '"old"'))
+    tool.succeeds("upstream", "--out", "pr")
+    first, second = (path.read_text() for path in sorted(Path("pr").glob("*.patch")))
+    assert "GuardTests" in second and "GuardTests" not in first
+
+
 def test_project_name_stays_out(tool, root):
     (root / TESTS).write_text(SOURCE.replace("Long enough", "See torch-threadfix"))
     tool.refuses("upstream", "--out", "pr", saying="would name this project")
@@ -188,8 +198,8 @@ def test_proof(tool, root, fork, clone, tmp_path, old, new, problem):
     tool.succeeds("upstream", "--out", "pr")
     venv = Venv(tmp_path / "v", with_our_packages=True).install(make_wheel(tmp_path, "2.11.0"))
     manifest = Manifest.load(fork)
-    pair = Pair(venv.python, venv.python, resolve(manifest, torch="2.11.0"), tmp_path)
-    prove = runpy.run_path(ROOT / "ci/prove_upstream.py")["prove"]
+    script = runpy.run_path(ROOT / "ci/prove_upstream.py")
+    bench = script["Bench"](Git(clone), venv.python, tmp_path)
     patches, classes = sorted(Path("pr").glob("*.patch")), load_regressions(root, manifest)
-    found = list(prove(Git(clone), patches, pair, ["flag", "guard"], classes))
+    found = list(script["prove_commits"](bench, patches, [["flag"], ["guard"]], classes, "2.11.0"))
     assert problem in found[0] if problem else found == []

@@ -10,6 +10,7 @@ from threadfix.files import Files, read_files
 from threadfix.fork.checkout import start_repository, verified_commits
 from threadfix.fork.commit import changed, overall
 from threadfix.fork.diff import ConflictError, transplant
+from threadfix.git import Git
 from threadfix.manifest import Manifest, with_included
 from threadfix.repack import LABEL
 from threadfix.series import Series
@@ -52,9 +53,7 @@ def make_patches(
     files = overall(commits).before
     groups = commit_groups(manifest, series)
     with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
-        tree, out = Path(scratch, "tree"), Path(scratch, "out")
-        tree.mkdir()
-        git = start_repository(tree, series.release.version, files)
+        git = start_repository(Path(scratch), series.release.version, files)
         landed: list[str] = []
         for group in groups:
             own = [commit for commit in commits if commit.fix == group[0]]
@@ -66,17 +65,32 @@ def make_patches(
                 hint = f"{group[0]} may depend on a fix that has `upstream = false`."
                 raise ThreadfixError(f"{error}.", hint) from error
             files = {**files, **_test_files(root, classes, landed)}
-            change, message = changed(before, files), _OUR_TRAILERS.sub("", own[0].message)
+            change, message = changed(before, files), public_message(own[0].message)
             git.commit_change(change.after, change.paths, message, author or "")
-        git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{len(groups)}")
-        files = read_files(out, sorted(path.name for path in out.iterdir()))
-    for name, text in files.items():
-        # The author's address is the user's own business.
-        if LABEL.encode() in text.partition(b"\nSubject: ")[2].lower():
-            raise ThreadfixError(
-                f"{name} would name this project.", "Take the name out of that fix or its tests."
-            )
-    return files
+        patches = format_patches(git, len(groups))
+    for name, text in patches.items():
+        refuse_project_name(name, text)
+    return patches
+
+
+def public_message(message: str) -> str:
+    return _OUR_TRAILERS.sub("", message)
+
+
+def format_patches(git: Git, count: int) -> Files:
+    """The last commits as files, by name."""
+    with tempfile.TemporaryDirectory(prefix="threadfix-") as out:
+        git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{count}")
+        return read_files(Path(out), sorted(path.name for path in Path(out).iterdir()))
+
+
+def refuse_project_name(name: str, text: bytes) -> None:
+    if name.endswith(".patch"):  # The author's address is the user's own business.
+        text = text.partition(b"\nSubject: ")[2]
+    if LABEL.encode() in text.lower():
+        raise ThreadfixError(
+            f"{name} would name this project.", "Take the name out of that fix or its tests."
+        )
 
 
 def _test_files(root: Path, classes: Sequence[RegressionClass], fixes: Sequence[str]) -> Files:

@@ -1,0 +1,89 @@
+"""Turn a plan into small pull requests, each on top of only those that it needs."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from threadfix.errors import ThreadfixError
+from threadfix.files import Files
+from threadfix.fork.checkout import start_repository, verified_commits
+from threadfix.fork.commit import Commit, changed, overall
+from threadfix.fork.diff import ConflictError, transplant
+from threadfix.git import Git
+from threadfix.manifest import Manifest
+from threadfix.progress import say
+from threadfix.series import Change, Series
+from threadfix.upstream.commits import format_patches, public_message, refuse_project_name
+from threadfix.upstream.plan import Plan, PullRequest
+from threadfix.upstream.texts import issue_text, overview, pull_request_text
+from threadfix.wheel import TorchWheel
+
+MAX_LINES = 400
+
+
+def make_stack(
+    manifest: Manifest, series: Series, plan: Plan, wheel: TorchWheel, author: str | None
+) -> Files:
+    """Every file of the output, by its path."""
+    commits = verified_commits(series, wheel)
+    proposed = {subject for request in plan.pull_requests for subject in request.subjects}
+    if late := [c for c in commits[len(proposed) :] if c.subject in proposed]:
+        say(f'warning: "{late[0].subject}" comes after commits that the stack does not have.')
+    stock = overall(commits).before
+    by_folder = {request.folder: request for request in plan.pull_requests}
+    output: dict[str, bytes] = {}
+    sizes = []
+    for request in plan.pull_requests:
+        files = stock
+        for folder in request.depends:
+            files, _ = _rebased(by_folder[folder], commits, files)
+        _, own = _rebased(request, commits, files)
+        with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
+            git = start_repository(Path(scratch), series.release.version, overall(own).before)
+            for commit in own:
+                change = commit.change
+                git.commit_change(change.after, change.paths, commit.message, author or "")
+            sizes.append(changed_lines(git, f"v{series.release.version}"))
+            contents = dict(format_patches(git, len(own)))
+        if sizes[-1] > MAX_LINES:
+            raise ThreadfixError(
+                f"{request.folder} changes {sizes[-1]} lines, and {MAX_LINES} is the most.",
+                "Split it with `commits` in stack.toml, or shorten its tests.",
+            )
+        contents["pull-request.md"] = pull_request_text(request, series.release)
+        contents["depends"] = "".join(f"{folder}\n" for folder in request.depends).encode()
+        output |= {f"{request.folder}/{name}": content for name, content in contents.items()}
+    for issue in plan.issues:
+        output[f"issues/{issue.name}.md"] = issue_text(issue, series.release)
+        output[f"issues/{issue.name}.py"] = issue.reproduction
+    for name, content in output.items():
+        refuse_project_name(name, content)
+    return {**output, "README.md": overview(plan, manifest, series, sizes)}
+
+
+def changed_lines(git: Git, base: str) -> int:
+    rows = [line.split() for line in git.text("diff", "--numstat", base, "HEAD").splitlines()]
+    return sum(int(added) + int(removed) for added, removed, *_ in rows)
+
+
+def _rebased(
+    request: PullRequest, commits: Sequence[Commit], files: Files
+) -> tuple[Files, list[Commit]]:
+    """The files after a pull request, and its commits. The last of them has the tests."""
+    own = [commit for commit in commits if commit.subject in request.subjects]
+    own = own or [Commit("", "", f"{request.title}\n\n{request.summary}\n", Change({}, {}))]
+    result = []
+    for commit in own:
+        try:
+            after = transplant(commit.change, files)
+        except ConflictError as error:
+            raise ThreadfixError(
+                f"{request.folder} does not apply on what it depends on: {error}.",
+                "Add the pull request that it needs to its `depends` in stack.toml.",
+            ) from error
+        after = {**after, **request.tests} if commit is own[-1] else after
+        message = public_message(commit.message)
+        result.append(replace(commit, message=message, change=changed(files, after)))
+        files = after
+    return files, result
