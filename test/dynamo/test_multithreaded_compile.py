@@ -1,19 +1,18 @@
 # Owner(s): ["module: dynamo"]
 
 import contextlib
-import contextvars
+import math
 import os
-import pickle
 import subprocess
 import sys
 import textwrap
+import threading
 import unittest
-from unittest import mock
 
+from device_test_utils import needs_devices
 from thread_test_utils import (
     CountingBackend,
     Gate,
-    Hooked,
     in_thread,
     on_autograd_thread,
     ThreadTestCase,
@@ -21,295 +20,206 @@ from thread_test_utils import (
 )
 
 import torch
-from torch._dynamo import config
+import torch._inductor.config
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo import convert_frame
+from torch._dynamo.utils import get_metrics_context
 from torch._inductor.utils import fresh_inductor_cache
-from torch.fx import _symbolic_trace, symbolic_trace
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 
-FX_ERROR = "using FX to symbolically trace a dynamo-optimized function"
+class DuplicateCompileTests(ThreadTestCase):
+    def call_together(self, calls, gate):
+        workers = [self.start(calls[0], gate)]
+        workers += [Worker(call).settle() for call in calls[1:]]
+        gate.open()
+        return [worker.result() for worker in workers]
+
+    def test_threads_share_one_compile(self):
+        gate, x = Gate(), torch.ones(4)
+        backend = CountingBackend(gate.backend)
+        compiled = torch.compile(lambda x: x.sin(), backend=backend)
+        results = self.call_together([lambda: compiled(x)] * 12, gate)
+        self.assertEqual(results, [x.sin()] * 12)
+        self.assertEqual(backend.compiles, 1, "duplicate compiles")
+
+        # Sharing has used up none of the recompile limit.
+        for dtype in (torch.float64, torch.float16, torch.bfloat16, torch.int32):
+            compiled(x.to(dtype))
+        self.assertEqual((backend.compiles, backend.runs), (5, 16))
+
+    def test_threads_share_the_compile_after_a_graph_break(self):
+        gate, x = Gate(), torch.ones(4)
+        backend = CountingBackend(gate.backend)
+
+        @torch.compile(backend=backend)
+        def fn(x):
+            torch._dynamo.graph_break()
+            return x.cos()
+
+        self.assertEqual(self.call_together([lambda: fn(x)] * 3, gate), [x.cos()] * 3)
+        self.assertEqual((backend.compiles, backend.runs), (1, 3), "duplicate compiles")
+
+    def test_other_inputs_get_their_own_compile(self):
+        gate, x = Gate(), torch.ones(1)
+        backend = CountingBackend(gate.backend)
+        scale = torch.compile(lambda x, n: x * n, backend=backend, dynamic=False)
+        calls = [lambda n=n: scale(x, n).item() for n in (2, 3, 2, 3)]
+        self.assertEqual(self.call_together(calls, gate), [2, 3, 2, 3])
+        self.assertEqual([call() for call in calls], [2, 3, 2, 3])
+        self.assertEqual(backend.compiles, 2, "duplicate compiles")
+
+    def test_other_backends_get_their_own_compile(self):
+        def fn(x):
+            return x.sin()
+
+        gate, x = Gate(), torch.ones(4)
+        backends = CountingBackend(gate.backend), CountingBackend()
+        compiled = [torch.compile(fn, backend=backend) for backend in backends]
+        self.call_together([lambda fn=fn: fn(x) for fn in compiled], gate)
+        self.assertEqual([(b.compiles, b.runs) for b in backends], [(1, 1), (1, 1)])
+
+    def test_nothing_is_shared_across_a_reset(self):
+        gate, x = Gate(), torch.ones(4)
+        backend = CountingBackend(gate.backend)
+        compiled = torch.compile(lambda x: x.sin(), backend=backend)
+        self.call_together([lambda: compiled(x)] * 2, gate)
+        compiles = backend.compiles
+        torch._dynamo.reset()
+        compiled(x)
+        self.assertEqual(backend.compiles, compiles + 1)
+
+    def test_repeated_waits_do_not_grow_the_cache(self):
+        def fn(x):
+            return x * math.sqrt(2)
+
+        backend, x = CountingBackend(), torch.ones(4)
+        compiled = torch.compile(fn, backend=backend)
+        expected = compiled(x)
+        for _ in range(6):
+            result = self.during_trace(lambda: compiled(x), may_wait=True)
+            self.assertEqual(result, expected)
+        self.assertEqual((backend.compiles, backend.runs), (1, 7))
+        self.assertLessEqual(len(_debug_get_cache_entry_list(fn.__code__)), 2)
 
 
-def warm_function():
-    backend = CountingBackend()
-    compiled = torch.compile(lambda x: x.sin(), backend=backend)
-    compiled(torch.ones(4))
-    backend.runs = 0
-    return lambda x=torch.ones(4): compiled(x), backend  # noqa: B008
+class ResetUnderWaiterTests(ThreadTestCase):
+    def test_waiting_calls_survive_a_reset(self):
+        def fn(x):
+            return x.cos()
+
+        backend, x = CountingBackend(), torch.ones(4)
+        compiled = torch.compile(fn, backend=backend, dynamic=False)
+        compiled(x)
+        with convert_frame.compile_lock:
+            waiting = Worker(lambda: compiled(torch.ones(5))).settle()
+            torch._dynamo.reset()
+            if torch.__version__ < "2.16" and not _debug_get_cache_entry_list(
+                fn.__code__
+            ):
+                # Or that call would go on, and crash the process.
+                convert_frame.compile_lock.acquire()
+                self.fail("the cache was freed under a waiting call")
+        self.assertEqual(waiting.result(), torch.ones(5).cos())
+        # The reset has still taken effect.
+        compiled(x)
+        self.assertEqual(backend.compiles, 3)
 
 
-def inside_trace(fn):
-    results = []
-    symbolic_trace(Hooked(lambda: results.append(fn())))
-    return results[0]
+class MetricsContextTests(ThreadTestCase):
+    def test_other_threads_compile_is_not_in_progress_here(self):
+        seen = self.during_compile(lambda: get_metrics_context().in_progress())
+        self.assertFalse(seen, "the metrics context is shared")
 
 
-def inside_export(fn):
-    results = []
-    model = Hooked(lambda: results.append(fn()))
-    torch.export.export(model, (torch.ones(4),), strict=False)
-    return results[0]
+class NonrecursiveDisableTests(ThreadTestCase):
+    def test_warm_call_during_other_threads_compile(self):
+        backend = CountingBackend()
+
+        def inner(x):
+            return x.cos()
+
+        @torch._dynamo.disable(recursive=False)
+        def skipped(x):
+            return inner(x.sin())
+
+        gate, x = Gate(), torch.ones(4)
+        warm = torch.compile(lambda x: skipped(x), backend=backend)
+        cold = torch.compile(lambda x: x.tan(), backend=gate.backend)
+        warm(x)
+        _, result = self.during(lambda: cold(x), gate, lambda: warm(x))
+        self.assertEqual(result, x.sin().cos())
+        # Only inner is compiled, and it runs compiled both times.
+        self.assertEqual((backend.compiles, backend.runs), (1, 2))
 
 
-def check_private_flag(test, module, name, query, while_set):
-    def check(expected):
-        scope = {}
-        exec(f"from {module.__name__} import {name} as imported", scope)
-        for value in (getattr(module, name), scope["imported"], query()):
-            test.assertIs(value, expected)
-
-    check(False)
-    while_set(lambda: check(True))
-    with mock.patch.object(module, name, True):
-        with mock.patch(f"{module.__name__}.{name}", False):
-            check(False)
-        check(True)
-    check(False)
-    for value in (True, False):
-        setattr(module, name, value)
-        check(value)
-
-
-class ThreadLocalVarTests(ThreadTestCase):
+class ExternalObjectTests(ThreadTestCase):
     def setUp(self):
         super().setUp()
-        from torch.utils import _thread_local
+        try:
+            from torch._dynamo import graph_bytecode_inputs
+        except ImportError:
+            self.skipTest("graphs do not take streams")
+        self.lookup = graph_bytecode_inputs.get_external_object_by_index
 
-        self.module = _thread_local
-        self.var = _thread_local.ThreadLocalVar("default")
+    def compile_stream_user(self):
+        """A function that tells whether its graph gets the stream that it was given."""
+        call, streams = threading.local(), []
 
-    def override(self, value):
-        stack = contextlib.ExitStack()
-        stack.callback(self.module.override({self.var: value}))
-        return stack
+        def backend(gm, example_inputs):
+            nodes = [node for node in gm.graph.nodes if node.target is self.lookup]
 
-    def test_value_belongs_to_its_thread(self):
-        with self.override("mine"):
-            context = contextvars.copy_context()
-            self.assertEqual(in_thread(lambda: context.run(self.var.get)), "default")
-            self.assertEqual(self.var.get(), "mine")
+            def run(*args):
+                call.objects = call.run(lambda: [self.lookup(*n.args) for n in nodes])
+                return gm.forward(*args)
 
-    def test_setting_the_default_back_leaves_no_trace(self):
-        self.var.set("mine")
-        self.var.set("default")
-        self.assertFalse(self.var.holders)
+            return run
 
-    def test_assign_is_process_wide_outside_an_override(self):
-        with self.override("mine"):
-            self.var.assign("still mine")
-            self.assertEqual(in_thread(self.var.get), "default")
-        self.var.assign("shared")
-        self.assertEqual(in_thread(self.var.get), "shared")
+        @torch.compile(backend=backend, fullgraph=True)
+        def fn(x, stream):
+            stream.synchronize()
+            return x + 1
 
-    def test_value_follows_backward_and_ends_with_it(self):
-        with self.override("mine"):
-            self.assertEqual(on_autograd_thread(self.var.get), "mine")
-        self.assertEqual(on_autograd_thread(self.var.get), "default")
+        def gets_its_stream(run=lambda look_up: look_up()):
+            call.run, stream = run, torch.Stream(device="cpu")
+            streams.append(stream)
+            fn(torch.ones(4), stream)
+            return any(found is stream for found in call.objects)
 
-    def test_hook_can_change_and_restore_its_callers_value(self):
-        def toggle(grad):
-            self.var.set("default")
-            self.assertEqual(self.var.get(), "default")
-            self.var.set("mine")
+        self.assertTrue(gets_its_stream())
+        return gets_its_stream
 
-        leaf = torch.ones((), requires_grad=True)
-        leaf.register_hook(toggle)
-        with self.override("mine"):
-            (leaf * 2).backward()
-            self.assertEqual(self.var.get(), "mine")
-
-    def test_backward_does_not_leak_or_steal_a_reference(self):
-        value = object()
-        references = sys.getrefcount(value)
-        with self.override(value):
-            for _ in range(3):
-                on_autograd_thread(lambda: None)
-        self.assertEqual(sys.getrefcount(value), references)
-
-    def test_module_with_thread_local_globals_can_be_pickled(self):
-        module = type(sys)("module_for_thread_local_test")
-        with mock.patch.dict(sys.modules, {module.__name__: module}):
-            self.module.thread_local_globals(module.__name__, flag=self.var)
-            self.assertIs(pickle.loads(pickle.dumps(module)), module)
-            self.assertEqual(module.flag, "default")
-
-    def test_compiled_code_can_import_from_a_module_with_thread_local_globals(self):
-        def fn(x):
-            from torch.compiler import is_compiling
-            from torch.fx._symbolic_trace import is_fx_tracing
-
-            return x + 1 if is_compiling() and not is_fx_tracing() else x
-
-        compiled = torch.compile(fn, backend="eager", fullgraph=True)
-        self.assertEqual(compiled(torch.zeros(2)), torch.ones(2))
-
-    @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
-    def test_value_reaches_device_thread(self):
-        seen = []
-        leaf = torch.ones((), device="cuda", requires_grad=True)
-        leaf.register_hook(lambda grad: seen.append(self.var.get()))
-        with self.override("mine"):
-            (leaf * 2).backward()
-        self.assertEqual(seen, ["mine"])
-
-
-class FxTracingFlagTests(ThreadTestCase):
-    def test_flag_is_false_during_other_threads_trace(self):
-        seen = self.during_trace(_symbolic_trace.is_fx_tracing)
-        self.assertFalse(seen, "the flag leaked")
-
-    def test_warm_call_during_other_threads_trace(self):
-        call, backend = warm_function()
-        self.assertEqual(self.during_trace(call), torch.ones(4).sin())
-        self.assertEqual((backend.compiles, backend.runs), (1, 1))
-
-    def test_warm_call_during_other_threads_compile(self):
-        call, backend = warm_function()
-        self.assertEqual(self.during_compile(call), torch.ones(4).sin())
-        self.assertEqual((backend.compiles, backend.runs), (1, 1))
-
-    def test_warm_call_stays_compiled_with_the_error_off(self):
-        call, backend = warm_function()
-        self.during_trace(config.patch(error_on_nested_fx_trace=False)(call))
-        self.assertEqual(backend.runs, 1, "the call ran uncompiled")
-
-    def test_tracing_a_compiled_function_raises(self):
+    def test_call_during_other_threads_compile(self):
+        gate, gets_its_stream = Gate(), self.compile_stream_user()
         compiled = torch.compile(lambda x: x.sin(), backend="eager")
-
-        def trace():
-            self.assertExpectedRaisesInline(
-                RuntimeError,
-                lambda: symbolic_trace(lambda x: compiled(x)),
-                """Detected that you are using FX to symbolically trace a dynamo-optimized function. This is not supported at the moment.""",  # noqa: E501
-            )
-
-        trace()
-        compiled(torch.ones(4))
-        in_thread(trace)
-
-    def test_error_is_not_hidden_by_other_threads_eager_operator(self):
-        from torch._higher_order_ops.utils import _set_compilation_env
-
-        call, _ = warm_function()
-        gate = Gate()
-
-        def operator():
-            with _set_compilation_env():
-                gate.hold()
-
-        def traced():
-            worker = self.start(operator, gate)
-            try:
-                call()
-            finally:
-                gate.open()
-                worker.result()
-
-        with self.assertRaisesRegex(RuntimeError, FX_ERROR):
-            inside_trace(traced)
-
-    def test_error_off_traces_through_the_function(self):
-        compiled = torch.compile(lambda x: x.sin(), backend="eager")
-        with config.patch(error_on_nested_fx_trace=False):
-            gm = symbolic_trace(lambda x: compiled(x))
-        self.assertExpectedInline(
-            gm.code.strip(),
-            """\
-def forward(self, x):
-    sin = x.sin();  x = None
-    return sin""",
+        got, _ = self.during(
+            lambda: gets_its_stream(lambda look_up: gate.hold() or look_up()),
+            gate,
+            lambda: compiled(torch.ones(4)),
         )
+        self.assertTrue(got)
 
-    @unittest.skipUnless(
-        hasattr(config, "force_compile_during_fx_trace"), "needs the option"
-    )
-    def test_force_compile_during_fx_trace(self):
-        call, backend = warm_function()
-        with config.patch(force_compile_during_fx_trace=True):
-            self.assertEqual(inside_trace(call), torch.ones(4).sin())
-        self.assertEqual(backend.runs, 1)
+    def test_calls_can_overlap(self):
+        gates, gets_its_stream = (Gate(), Gate()), self.compile_stream_user()
 
-    @unittest.skipUnless(
-        hasattr(_symbolic_trace, "_is_fx_tracing_flag"), "needs the private flag"
-    )
-    def test_private_flag(self):
-        query = _symbolic_trace.is_fx_tracing
-        args = (self, _symbolic_trace, "_is_fx_tracing_flag", query, inside_trace)
-        check_private_flag(*args)
-        in_thread(lambda: check_private_flag(*args))
+        def call(gate):
+            return lambda: gets_its_stream(lambda look_up: gate.hold() or look_up())
 
-    def test_reading_the_flag_does_not_break_the_graph(self):
-        def fn(x):
-            flag = getattr(_symbolic_trace, "_is_fx_tracing_flag", False)
-            return x + 1 if flag or _symbolic_trace.is_fx_tracing() else x - 1
+        got = self.crossed(call(gates[0]), gates[0], call(gates[1]), gates[1])
+        self.assertTrue(all(got), "got another thread's stream")
 
-        compiled = torch.compile(fn, backend="eager", fullgraph=True)
-        self.assertEqual(compiled(torch.ones(1)), torch.zeros(1))
+    def test_objects_follow_backward(self):
+        gets_its_stream = self.compile_stream_user()
 
+        def after_other_threads_call(look_up):
+            in_thread(gets_its_stream)
+            return on_autograd_thread(look_up)
 
-class CompilingFlagTests(ThreadTestCase):
-    def test_is_compiling_during_other_threads_export(self):
-        seen = self.during_export(torch.compiler.is_compiling)
-        self.assertFalse(seen, "the flag leaked")
+        got = gets_its_stream(after_other_threads_call)
+        self.assertTrue(got, "got another thread's stream")
 
-    def test_is_compiling_during_other_threads_compile(self):
-        seen = self.during_compile(torch.compiler.is_compiling)
-        self.assertFalse(seen, "the flag leaked")
-
-    @unittest.skipUnless(hasattr(torch.compiler, "is_exporting"), "needs is_exporting")
-    def test_is_exporting_during_other_threads_export(self):
-        seen = self.during_export(torch.compiler.is_exporting)
-        self.assertFalse(seen, "the flag leaked")
-
-    def test_compile_during_other_threads_export_compiles(self):
-        backend = CountingBackend()
-        compiled = self.during_export(
-            lambda: torch.compile(lambda x: x.exp(), backend=backend)
-        )
-        compiled(torch.ones(4))
-        self.assertEqual(backend.runs, 1, "the call ran uncompiled")
-
-    def test_warm_call_during_other_threads_export(self):
-        call, backend = warm_function()
-        self.during_export(call)
-        self.assertEqual((backend.compiles, backend.runs), (1, 1))
-
-    def test_error_is_not_hidden_by_other_threads_export(self):
-        from torch._export import utils
-
-        if not hasattr(utils, "_compiling_state_context"):
-            self.skipTest("export sets the flags inline")
-        call, _ = warm_function()
-        gate = Gate()
-
-        def export():
-            with utils._compiling_state_context():
-                gate.hold()
-
-        def trace():
-            with self.assertRaisesRegex(RuntimeError, FX_ERROR):
-                inside_trace(call)
-
-        self.during(export, gate, trace)
-
-    @unittest.skipUnless(
-        hasattr(torch.compiler, "_is_compiling_flag"), "needs the private flags"
-    )
-    def test_private_flags(self):
-        for query in ("is_compiling", "is_exporting"):
-            if hasattr(torch.compiler, query):
-                fn = getattr(torch.compiler, query)
-                args = (self, torch.compiler, f"_{query}_flag", fn, inside_export)
-                check_private_flag(*args)
-                in_thread(lambda args=args: check_private_flag(*args))
-
-    def test_reading_the_flag_does_not_break_the_graph(self):
-        def fn(x):
-            getattr(torch.compiler, "_is_compiling_flag", False)
-            return x + 1 if torch.compiler.is_compiling() else x - 1
-
-        compiled = torch.compile(fn, backend="eager", fullgraph=True)
-        self.assertEqual(compiled(torch.ones(1)), torch.full((1,), 2.0))
+    def test_graph_can_be_handed_to_another_thread(self):
+        self.assertTrue(self.compile_stream_user()(in_thread))
 
 
 class DeviceGuardTests(ThreadTestCase):
@@ -373,7 +283,10 @@ class FlexAttentionThreadTests(ThreadTestCase):
             data = torch.randn(3, 1, 2, length, 16, device=device)
 
             def step():
-                with torch.cuda.stream(stream), torch.set_grad_enabled(backward):
+                on_stream = (
+                    torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+                )
+                with on_stream, torch.set_grad_enabled(backward):
                     inputs = [x.clone().requires_grad_(backward) for x in data]
                     out = compiled(*inputs, mask)
                     grads = torch.autograd.grad(out.sum(), inputs) if backward else ()
@@ -409,6 +322,10 @@ class FlexAttentionThreadTests(ThreadTestCase):
 
     def test_cpu(self):
         self.run_job([("cpu", None)] * 3, "aot_eager", backward=False)
+
+    @needs_devices(3)
+    def test_one_device_per_thread(self, devices):
+        self.run_job([(device, None) for device in devices], "aot_eager", backward=True)
 
     @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
     def test_cuda_one_stream_per_thread(self):

@@ -1,24 +1,24 @@
 # Owner(s): ["module: dynamo"]
 
-import _thread
-import contextlib
-import gc
 import random
-import sys
-import threading
+import types
 import unittest
+from random import shuffle
 from unittest import mock
 
+from device_test_utils import needs_devices
 from thread_test_utils import (
     CountingBackend,
     Gate,
+    in_pool,
     in_thread,
-    on_autograd_thread,
     ThreadTestCase,
 )
 
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import rand_strided
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 def draw(device="cpu"):
@@ -36,18 +36,6 @@ def compile_with(hook, fn=lambda x: x.sin()):
     return torch.compile(fn, backend=backend)(torch.ones(4))
 
 
-@contextlib.contextmanager
-def idle_thread():
-    done = threading.Event()
-    thread = threading.Thread(target=done.wait)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
 class RandomGeneratorTests(ThreadTestCase):
     def check_not_rewound(self, during, draw):
         first = during(draw)
@@ -55,10 +43,6 @@ class RandomGeneratorTests(ThreadTestCase):
 
     def test_compile_does_not_rewind(self):
         self.check_not_rewound(self.during_compile, draw)
-
-    @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
-    def test_compile_does_not_rewind_cuda(self):
-        self.check_not_rewound(self.during_compile, lambda: draw("cuda"))
 
     def test_aot_autograd_does_not_rewind(self):
         from functorch.compile import aot_function, nop
@@ -68,14 +52,6 @@ class RandomGeneratorTests(ThreadTestCase):
         self.check_not_rewound(
             lambda draw: self.during(lambda: fn(torch.ones(4)), gate, draw)[1], draw
         )
-
-    def test_thread_that_lives_only_during_the_compile(self):
-        def during(draw):
-            drawn = []
-            compile_with(lambda: drawn.append(in_thread(draw)))
-            return drawn[0]
-
-        self.check_not_rewound(during, draw)
 
     def check_stream_is_kept(self, compile_something):
         def seed():
@@ -88,76 +64,107 @@ class RandomGeneratorTests(ThreadTestCase):
         compile_something()
         self.assertEqual((draw(), random.random()), expected)
 
-    def test_single_thread_keeps_its_stream(self):
-        self.check_stream_is_kept(
-            lambda: compile_with(lambda: (draw(), random.random()))
-        )
+    def test_compile_leaves_the_stream_alone(self):
+        def reseed():
+            torch.manual_seed(7)
+            random.seed(7)
 
-    def test_single_thread_keeps_its_stream_beside_inductors_pool(self):
-        from torch._inductor.async_compile import AsyncCompile
-
-        with torch._inductor.config.patch(compile_threads=2):
-            AsyncCompile.submit(lambda: None).result()
-        self.check_stream_is_kept(lambda: compile_with(draw))
-
-    def test_thread_that_the_threading_module_did_not_start(self):
-        def during(draw):
-            drawn, ask, answered = [], threading.Event(), threading.Event()
-            started = threading.Event()
-
-            def run():
-                started.set()
-                ask.wait()
-                drawn.append(draw())
-                answered.set()
-
-            _thread.start_new_thread(run, ())
-            started.wait()
-            compile_with(lambda: ask.set() or answered.wait())
-            return drawn[0]
-
-        self.check_not_rewound(during, draw)
-
-    @unittest.skipIf(sys.version_info >= (3, 12), "collects only between bytecodes")
-    def test_no_garbage_is_collected_while_threads_are_listed(self):
-        could_collect, current_frames = [], sys._current_frames
-
-        def listing():
-            could_collect.append(gc.isenabled())
-            return current_frames()
-
-        with mock.patch.object(sys, "_current_frames", listing):
-            compile_with(lambda: None)
-        self.assertEqual(set(could_collect), {False}, "can deadlock")
-        self.assertTrue(gc.isenabled())
-
-    def test_benchmark_inputs_leave_the_stream_alone(self):
-        with idle_thread():
-            self.check_stream_is_kept(
-                lambda: compile_with(lambda: rand_strided([4], [1]))
+        def trace_draws():
+            make_fx(lambda x: torch.dropout(x + torch.randn(4), 0.5, True))(
+                torch.ones(4)
             )
+
+        hooks = [draw, random.random, reseed, trace_draws, lambda: in_pool(draw)]
+        hooks += [
+            lambda: rand_strided([4], [1]),
+            lambda: torch.poisson(torch.randperm(9).float()),
+        ]
+        if trace := getattr(torch.jit, "trace", None):
+            hooks += [
+                lambda: trace(lambda x: x.bernoulli(), torch.ones(4), check_trace=False)
+            ]
+        for number, hook in enumerate(hooks):
+            with self.subTest(hook=number):
+                self.check_stream_is_kept(lambda: compile_with(hook))  # noqa: B023
+
+    def test_compile_and_program_each_draw_what_they_would_alone(self):
+        def both():
+            return draw(), random.random()
+
+        def seed():
+            torch.manual_seed(0)
+            random.seed(0)
+
+        seed()
+        expected, drawn = [both(), both()], []
+        seed()
+        compile_with(lambda: drawn.extend([both(), in_thread(both), both()]))
+        self.assertEqual(drawn[::2], expected, "the streams were mixed")
+        self.assertEqual([drawn[1], both()], expected, "the streams were mixed")
+
+    @needs_devices(2)
+    def test_compile_has_its_own_generator_on_an_accelerator(self, devices):
+        from torch import _private_generators
+
+        module = torch.get_device_module(devices[1])
+
+        def both():
+            ones = torch.ones(64, device=devices[1])
+            return draw(devices[1]), torch.dropout(ones, 0.5, True).tolist()
+
+        module.manual_seed_all(0)
+        expected, drawn = [both(), both()], []
+        with mock.patch.object(_private_generators, "_ACCELERATORS", {devices[1].type}):
+            module.manual_seed_all(0)
+            compile_with(lambda: drawn.extend([both(), in_thread(both), both()]))
+            self.assertEqual((drawn[::2], [drawn[1], both()]), (expected, expected))
+            # With one thread, draws on another device than the current one stand.
+            module.manual_seed_all(0)
+            compile_with(both)
+            self.assertEqual(both(), expected[1])
+
+    @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+    def test_compile_does_not_rewind_cuda(self):
+        self.check_not_rewound(self.during_compile, lambda: draw("cuda"))
 
     def test_traced_random_call_draws_once(self):
-        with idle_thread():
-            random.seed(0)
-            expected = random.random(), random.random()
-            random.seed(0)
-            out = compile_with(lambda: None, lambda x: x * random.uniform(0, 1))
-            self.assertEqual(
-                (out[0].item(), random.random()), expected, atol=1e-6, rtol=0
-            )
+        random.seed(0)
+        expected = random.random(), random.random()
+        random.seed(0)
+        out = compile_with(lambda: None, lambda x: x * random.uniform(0, 1))
+        self.assertEqual((out[0].item(), random.random()), expected, atol=1e-6, rtol=0)
+
+    def test_warm_function_stays_warm_inside_a_backend(self):
+        backend, x = CountingBackend(), torch.ones(4)
+        warm = torch.compile(lambda x: x.exp(), backend=backend)
+        warm(x)
+
+        def outer_backend(gm, example_inputs):
+            for _ in range(3):
+                warm(x)
+            return gm.forward
+
+        torch.compile(lambda x: x.sin(), backend=outer_backend)(x)
+        warm(x)
+        self.assertEqual((backend.compiles, backend.runs), (1, 5))
 
 
 class PythonRandomTests(ThreadTestCase):
     def test_compile_does_not_rewind(self):
+        def shuffled():
+            shuffle(cards := list(range(52)))
+            return cards
+
         setstate = random.setstate
-        first = self.during_compile(random.random)
-        self.assertFalse(first == random.random(), "drew the same numbers again")
+        for draw in (lambda: random.random(), shuffled):
+            torch._dynamo.reset()
+            first = self.during_compile(draw)
+            self.assertFalse(first == draw(), "drew the same numbers again")
         self.assertIs(random.setstate, setstate)
+        self.assertIs(type(random), types.ModuleType)
 
     def test_setstate_works_after_a_compile(self):
-        with idle_thread():
-            compile_with(lambda: None)
+        compile_with(lambda: None)
         state, first = random.getstate(), random.random()
         random.setstate(state)
         self.assertEqual(random.random(), first)
@@ -234,78 +241,17 @@ class GlobalSettingTests(ThreadTestCase):
         def backend(gm, example_inputs):
             return lambda x: (x,)
 
-        with idle_thread():
-            torch.compile(fn, backend=backend)(torch.ones(4))
+        torch.compile(fn, backend=backend)(torch.ones(4))
         self.assertFalse(torch.are_deterministic_algorithms_enabled())
 
+    def test_only_the_compiles_own_change_is_undone(self):
+        def change_both():
+            torch.use_deterministic_algorithms(True)
+            in_thread(lambda: torch.set_default_dtype(torch.float64))
 
-class ExternalObjectTests(ThreadTestCase):
-    def setUp(self):
-        super().setUp()
-        try:
-            from torch._dynamo import graph_bytecode_inputs
-        except ImportError:
-            self.skipTest("graphs do not take streams")
-        self.lookup = graph_bytecode_inputs.get_external_object_by_index
-
-    def compile_stream_user(self):
-        """A function that tells whether its graph gets the stream that it was given."""
-        call, streams = threading.local(), []
-
-        def backend(gm, example_inputs):
-            nodes = [node for node in gm.graph.nodes if node.target is self.lookup]
-
-            def run(*args):
-                call.objects = call.run(lambda: [self.lookup(*n.args) for n in nodes])
-                return gm.forward(*args)
-
-            return run
-
-        @torch.compile(backend=backend, fullgraph=True)
-        def fn(x, stream):
-            stream.synchronize()
-            return x + 1
-
-        def gets_its_stream(run=lambda look_up: look_up()):
-            call.run, stream = run, torch.Stream(device="cpu")
-            streams.append(stream)
-            fn(torch.ones(4), stream)
-            return any(found is stream for found in call.objects)
-
-        self.assertTrue(gets_its_stream())
-        return gets_its_stream
-
-    def test_call_during_other_threads_compile(self):
-        gate, gets_its_stream = Gate(), self.compile_stream_user()
-        compiled = torch.compile(lambda x: x.sin(), backend="eager")
-        got, _ = self.during(
-            lambda: gets_its_stream(lambda look_up: gate.hold() or look_up()),
-            gate,
-            lambda: compiled(torch.ones(4)),
-        )
-        self.assertTrue(got)
-
-    def test_calls_can_overlap(self):
-        gates, gets_its_stream = (Gate(), Gate()), self.compile_stream_user()
-
-        def call(gate):
-            return lambda: gets_its_stream(lambda look_up: gate.hold() or look_up())
-
-        got = self.crossed(call(gates[0]), gates[0], call(gates[1]), gates[1])
-        self.assertTrue(all(got), "got another thread's stream")
-
-    def test_objects_follow_backward(self):
-        gets_its_stream = self.compile_stream_user()
-
-        def after_other_threads_call(look_up):
-            in_thread(gets_its_stream)
-            return on_autograd_thread(look_up)
-
-        got = gets_its_stream(after_other_threads_call)
-        self.assertTrue(got, "got another thread's stream")
-
-    def test_graph_can_be_handed_to_another_thread(self):
-        self.assertTrue(self.compile_stream_user()(in_thread))
+        compile_with(change_both)
+        self.assertFalse(torch.are_deterministic_algorithms_enabled())
+        self.assertIs(torch.get_default_dtype(), torch.float64, "the change was undone")
 
 
 if __name__ == "__main__":

@@ -1,29 +1,37 @@
 # Owner(s): ["module: dynamo"]
 
 import importlib
-import io
 import os
 import pathlib
+import signal
 import sys
 import tempfile
+import threading
 import unittest
-from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+from device_test_utils import needs_devices
 from functorch.compile import make_boxed_func
 from thread_test_utils import (
-    CountingBackend,
     Gate,
+    Hooked,
+    in_pool,
+    in_started_thread,
     in_thread,
+    inside_trace,
     on_autograd_thread,
     ThreadTestCase,
+    TIMEOUT,
     Worker,
 )
 
 import torch
+import torch._inductor.config
 from torch._dynamo import convert_frame
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.utils import get_metrics_context
+from torch._dynamo.utils import counters
+from torch.fx import symbolic_trace
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 # For the last, short step of a test that deadlocks without its fix.
@@ -41,6 +49,18 @@ def compile_and_call():
     return torch.compile(lambda x: x.cos(), backend="eager")(torch.ones(4))
 
 
+def in_backend(fn):
+    """Call fn in the middle of a compile."""
+    results = []
+
+    def backend(gm, example_inputs):
+        results.append(fn())
+        return gm.forward
+
+    torch.compile(lambda x: x.tanh(), backend=backend)(torch.ones(4))
+    return results[0]
+
+
 def with_backward_hook(hook):
     def forward_compiler(gm, example_inputs):
         return make_boxed_func(gm.forward)
@@ -54,33 +74,80 @@ def with_backward_hook(hook):
 
 class CompileLockTests(ThreadTestCase):
     def test_is_reentrant_and_excludes_other_threads(self):
-        with convert_frame.compile_lock:
-            self.assertTrue(try_lock())
-            self.assertFalse(in_thread(try_lock))
-            with self.assertRaisesRegex(RuntimeError, "un-acquired"):
-                in_thread(convert_frame.compile_lock.release)
+        self.assertEqual(
+            in_backend(lambda: (try_lock(), in_thread(try_lock))), (True, False)
+        )
         self.assertTrue(in_thread(try_lock))
 
-    def test_autograd_thread_works_under_the_holder(self):
-        with convert_frame.compile_lock:
-            self.assertTrue(on_autograd_thread(try_lock), "would deadlock")
-            self.assertEqual(on_autograd_thread(compile_and_call), torch.ones(4).cos())
+    def test_backend_can_wait_for_work_that_traces(self):
+        def trace():
+            return make_fx(lambda x: x + 1)(torch.ones(4))(torch.ones(4))
 
-    def test_autograd_thread_does_not_work_under_another_holder(self):
-        with convert_frame.compile_lock:
-            self.assertFalse(in_thread(lambda: on_autograd_thread(try_lock)))
+        for elsewhere in (in_started_thread, in_pool, on_autograd_thread):
+            torch._dynamo.reset()
+            result = in_backend(lambda: elsewhere(trace))  # noqa: B023
+            self.assertEqual(result, torch.full((4,), 2.0))
 
-    def test_holders_backward_stays_off_device_threads(self):
-        seen = []
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        leaf = torch.ones((), device=device, requires_grad=True)
-        leaf.register_hook(
-            lambda grad: seen.append(torch._C._is_multithreading_enabled())
+    def test_trace_can_wait_for_work_that_compiles(self):
+        def compile_anyway():
+            with torch._higher_order_ops.utils._set_compilation_env():
+                return compile_and_call()
+
+        self.assertEqual(
+            inside_trace(lambda: in_pool(compile_anyway)), torch.ones(4).cos()
         )
-        with convert_frame.compile_lock:
-            (leaf * 2).backward()
-        (leaf * 2).backward()
-        self.assertEqual(seen, [False, True], "may need a device thread")
+
+    def test_compile_that_a_backend_hands_on_waits_for_its_end(self):
+        order = []
+
+        def later_backend(gm, example_inputs):
+            order.append("handed on")
+            return gm.forward
+
+        def hand_on():
+            later = torch.compile(lambda x: x.exp(), backend=later_backend)
+            worker = Worker(lambda: later(torch.ones(4)), unrelated=False).settle()
+            order.append("first")
+            return worker
+
+        in_backend(hand_on).result()
+        self.assertEqual(order, ["first", "handed on"])
+
+    def test_next_turn_waits_for_work_that_outlives_its_turn(self):
+        gate = Gate()
+        self.addCleanup(gate.open)
+
+        def trace():
+            return symbolic_trace(Hooked(gate.hold))
+
+        straggler = in_backend(lambda: Worker(trace, unrelated=False).settle())
+        next_one = Worker(compile_and_call).settle()
+        self.assertFalse(next_one.done, "the turns overlapped")
+        gate.open()
+        self.assertEqual(len(straggler.result().graph.nodes), 3)
+        self.assertEqual(next_one.result(), torch.ones(4).cos())
+
+    @unittest.skipUnless(hasattr(signal, "setitimer"), "needs timers")
+    def test_no_signal_leaves_the_lock_held(self):
+        from torch.utils._compile_lock import in_compile_turn, with_dynamo_lock
+
+        if threading.current_thread() is not threading.main_thread():
+            self.skipTest("needs the main thread")
+
+        def interrupt(*_):
+            raise InterruptedError
+
+        take_turn = with_dynamo_lock(int)
+        prior = signal.signal(signal.SIGVTALRM, interrupt)
+        self.addCleanup(signal.signal, signal.SIGVTALRM, prior)
+        # All but a sliver of this loop is the taking and leaving of turns.
+        for _ in range(200):
+            with self.assertRaises(InterruptedError):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4)
+                while True:
+                    take_turn()
+            self.assertFalse(in_compile_turn())
+        self.assertEqual(Worker(take_turn).result(DEADLOCK_TIMEOUT), 0)
 
 
 @unittest.skipUnless(hasattr(os, "fork"), "needs fork")
@@ -110,8 +177,9 @@ class LockAfterForkTests(ThreadTestCase):
         self.assertTrue(passed, "the child would hang")
 
     def test_holder_that_forks_keeps_the_lock(self):
-        with convert_frame.compile_lock:
-            self.assertTrue(self.run_in_child(lambda: not in_thread(try_lock)))
+        self.assertTrue(
+            in_backend(lambda: self.run_in_child(lambda: not in_thread(try_lock)))
+        )
 
 
 class LockAndImportTests(ThreadTestCase):
@@ -146,66 +214,100 @@ class LockAndImportTests(ThreadTestCase):
         self.assertTrue(try_lock())
 
 
-class DuplicateCompileTests(ThreadTestCase):
-    def call_together(self, calls, gate):
-        workers = [self.start(calls[0], gate)]
-        workers += [Worker(call).settle() for call in calls[1:]]
+class CompileWaitTests(ThreadTestCase):
+    def wait_behind_a_compile(self, waiter=compile_and_call, until=lambda: None):
+        gate = Gate()
+
+        def hold_the_lock():
+            threading.current_thread().name = "holder"
+            torch.compile(lambda x: x.sin(), backend=gate.backend)(torch.ones(4))
+
+        def wait():
+            threading.current_thread().name = "waiter"
+            return waiter()
+
+        holder, waiting = self.start(hold_the_lock, gate), Worker(wait).settle()
+        until()
         gate.open()
-        return [worker.result() for worker in workers]
+        holder.result()
+        return waiting.result()
 
-    def test_threads_share_one_compile(self):
-        gate, x = Gate(), torch.ones(4)
-        backend = CountingBackend(gate.backend)
-        compiled = torch.compile(lambda x: x.sin(), backend=backend)
-        results = self.call_together([lambda: compiled(x)] * 12, gate)
-        self.assertEqual(results, [x.sin()] * 12)
-        self.assertEqual(backend.compiles, 1, "duplicate compiles")
-
-        # Sharing has used up none of the recompile limit.
-        for dtype in (torch.float64, torch.float16, torch.bfloat16, torch.int32):
-            compiled(x.to(dtype))
-        self.assertEqual((backend.compiles, backend.runs), (5, 16))
-
-    def test_threads_share_the_compile_after_a_graph_break(self):
-        gate, x = Gate(), torch.ones(4)
-        backend = CountingBackend(gate.backend)
-
-        @torch.compile(backend=backend)
-        def fn(x):
-            torch._dynamo.graph_break()
-            return x.cos()
-
-        self.assertEqual(self.call_together([lambda: fn(x)] * 3, gate), [x.cos()] * 3)
-        self.assertEqual((backend.compiles, backend.runs), (1, 3), "duplicate compiles")
-
-    def test_other_inputs_get_their_own_compile(self):
-        gate, x = Gate(), torch.ones(1)
-        backend = CountingBackend(gate.backend)
-        scale = torch.compile(lambda x, n: x * n, backend=backend, dynamic=False)
-        calls = [lambda n=n: scale(x, n).item() for n in (2, 3, 2, 3)]
-        self.assertEqual(self.call_together(calls, gate), [2, 3, 2, 3])
-        self.assertEqual([call() for call in calls], [2, 3, 2, 3])
-        self.assertEqual(backend.compiles, 2, "duplicate compiles")
-
-    def test_other_backends_get_their_own_compile(self):
-        def fn(x):
-            return x.sin()
-
-        gate, x = Gate(), torch.ones(4)
-        backends = CountingBackend(gate.backend), CountingBackend()
-        compiled = [torch.compile(fn, backend=backend) for backend in backends]
-        self.call_together([lambda fn=fn: fn(x) for fn in compiled], gate)
-        self.assertEqual([(b.compiles, b.runs) for b in backends], [(1, 1), (1, 1)])
-
-    def test_nothing_is_shared_across_a_reset(self):
-        gate, x = Gate(), torch.ones(4)
-        backend = CountingBackend(gate.backend)
-        compiled = torch.compile(lambda x: x.sin(), backend=backend)
-        self.call_together([lambda: compiled(x)] * 2, gate)
-        compiles = backend.compiles
+    def test_wait_is_counted(self):
+        compile_and_call()
+        self.assertNotIn("compile_lock", counters)
         torch._dynamo.reset()
-        compiled(x)
-        self.assertEqual(backend.compiles, compiles + 1)
+        self.wait_behind_a_compile()
+        self.assertEqual(counters["compile_lock"]["waits"], 1, "the wait is not shown")
+
+    def test_wait_is_logged(self):
+        log = torch._logging.getArtifactLogger("torch._dynamo", "compile_waits")
+        with self.assertLogs(log, "DEBUG") as logged:
+            self.wait_behind_a_compile()
+        self.assertRegex(logged.output[0], r"waiter waited [\d.]+ s for holder")
+
+    def test_wait_is_a_range_in_the_profiler(self):
+        def profiled():
+            with torch.profiler.profile() as profile:
+                compile_and_call()
+            return [event.name for event in profile.events()]
+
+        self.assertIn("compile_lock wait", self.wait_behind_a_compile(profiled))
+
+    def test_long_wait_names_the_holder_once(self):
+        from torch.utils import _compile_waits
+
+        log = torch._logging.getArtifactLogger("torch._dynamo", "compile_waits")
+        warned = threading.Event()
+        with (
+            mock.patch.object(_compile_waits, "WARN_AFTER_SECONDS", 0),
+            mock.patch.object(
+                log, "warning", side_effect=lambda *_: warned.set()
+            ) as warn,
+        ):
+            self.wait_behind_a_compile(until=lambda: warned.wait(TIMEOUT))
+        ((text, *values),) = (call.args for call in warn.call_args_list)
+        self.assertRegex(
+            text % tuple(values), r"(?s)waiter has waited.*holder.*in backend"
+        )
+
+
+class BackwardThreadTests(ThreadTestCase):
+    def loss(self, device, fn=lambda x: (x * 2).sum()):
+        """A loss, and the threads that its backward passes have run on."""
+        leaf, threads = torch.ones(4, device=device, requires_grad=True), []
+        leaf.register_hook(lambda grad: threads.append(threading.get_ident()))
+        return fn(leaf), threads
+
+    @needs_devices(1)
+    def test_first_backward_does_not_hold_up_its_device(self, devices):
+        compiled = torch.compile(lambda x: x.sin().sum(), backend="aot_eager")
+        cold, _ = self.loss(devices[0], lambda x: compiled(x) * 3)
+        eager, _ = self.loss(devices[0])
+        gate = Gate()
+        other = torch.compile(lambda x: x.cos(), backend=gate.backend)
+        compiling = self.start(lambda: other(torch.ones(4)), gate)
+        waiting = Worker(cold.backward).settle()
+        Worker(eager.backward).result(DEADLOCK_TIMEOUT)
+        gate.open()
+        compiling.result()
+        waiting.result()
+
+    @needs_devices(1)
+    def test_other_backward_passes_keep_their_device_thread(self, devices):
+        compiled = torch.compile(lambda x: x.sin().sum(), backend="aot_eager")
+        cold, _ = self.loss(devices[0], compiled)
+        eager, eager_threads = self.loss(devices[0])
+        eager.backward()
+        cold.backward()
+        warm, warm_threads = self.loss(devices[0], compiled)
+        warm.backward()
+        self.assertNotIn(threading.get_ident(), eager_threads + warm_threads)
+
+    @needs_devices(1)
+    def test_holders_backward_stays_off_device_threads(self, devices):
+        loss, threads = self.loss(devices[0])
+        in_backend(loss.backward)
+        self.assertEqual(threads, [threading.get_ident()], "may need a device thread")
 
 
 class DuplicateBackwardTests(ThreadTestCase):
@@ -230,9 +332,9 @@ class DuplicateBackwardTests(ThreadTestCase):
     def test_threads_share_one_backward_compile(self):
         self.check_one_backward_compile(["cpu", "cpu"])
 
-    @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
-    def test_threads_share_one_cuda_backward_compile(self):
-        self.check_one_backward_compile(["cuda", "cuda"])
+    @needs_devices(1)
+    def test_threads_share_one_backward_compile_on_a_device(self, devices):
+        self.check_one_backward_compile(devices * 2)
 
     def test_backward_compile_takes_its_turn(self):
         seen = []
@@ -247,52 +349,6 @@ class DuplicateBackwardTests(ThreadTestCase):
         compiled(x).backward()
         self.during_compile(compiled(x).backward)
         self.assertEqual(x.grad, 2 * x.cos())
-
-
-class MetricsContextTests(ThreadTestCase):
-    def test_other_threads_compile_is_not_in_progress_here(self):
-        seen = self.during_compile(lambda: get_metrics_context().in_progress())
-        self.assertFalse(seen, "the metrics context is shared")
-
-
-class NonrecursiveDisableTests(ThreadTestCase):
-    def test_warm_call_during_other_threads_compile(self):
-        backend = CountingBackend()
-
-        def inner(x):
-            return x.cos()
-
-        @torch._dynamo.disable(recursive=False)
-        def skipped(x):
-            return inner(x.sin())
-
-        gate, x = Gate(), torch.ones(4)
-        warm = torch.compile(lambda x: skipped(x), backend=backend)
-        cold = torch.compile(lambda x: x.tan(), backend=gate.backend)
-        warm(x)
-        _, result = self.during(lambda: cold(x), gate, lambda: warm(x))
-        self.assertEqual(result, x.sin().cos())
-        # Only inner is compiled, and it runs compiled both times.
-        self.assertEqual((backend.compiles, backend.runs), (1, 2))
-
-
-class WorkerShutdownTests(ThreadTestCase):
-    def test_pool_has_stopped_before_its_process_exits(self):
-        from torch._inductor.compile_worker import subproc_pool
-
-        if not hasattr(subproc_pool, "SubprocKind"):
-            self.skipTest("the pool is never restarted")
-        main = subproc_pool.SubprocMain(
-            subproc_pool.SubprocPickler(),
-            subproc_pool.SubprocKind.FORK,
-            1,
-            io.BytesIO(),
-            io.BytesIO(),
-        )
-        pool = main.pool = ProcessPoolExecutor(1)
-        with mock.patch.object(pool, "shutdown", wraps=pool.shutdown) as shutdown:
-            main.main()  # Its input ends at once, as when the user's process exits.
-        self.assertTrue(shutdown.call_args.kwargs.get("wait", True), "did not wait")
 
 
 if __name__ == "__main__":

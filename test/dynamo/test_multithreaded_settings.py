@@ -1,12 +1,17 @@
 # Owner(s): ["module: dynamo"]
 
+import asyncio
 import contextlib
 import queue
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
+from device_test_utils import needs_devices
 from thread_test_utils import (
     CountingBackend,
     Gate,
+    in_pool,
+    in_started_thread,
     in_thread,
     on_autograd_thread,
     ThreadTestCase,
@@ -15,6 +20,7 @@ from thread_test_utils import (
 
 import torch
 import torch._inductor.config
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import config, eval_frame
 from torch.compiler import set_stance
 
@@ -91,14 +97,6 @@ class ConfigPatchTests(ThreadTestCase):
         self.assertEqual(symbolic, [False, False], "dynamic=False was lost")
         self.assertTrue(config.automatic_dynamic_shapes)
 
-    @unittest.skipIf(torch.__version__ >= "2.12", "the pool never saw patches")
-    def test_patch_reaches_inductors_pool(self):
-        from torch._inductor import async_compile, config
-
-        with config.patch(compile_threads=2, debug=True):
-            task = async_compile.AsyncCompile.submit(lambda: config.debug)
-            self.assertTrue(task.result())
-
 
 class ConfigInheritanceTests(ThreadTestCase):
     def assign(self, module, name, value):
@@ -139,14 +137,43 @@ class ConfigInheritanceTests(ThreadTestCase):
             )
         self.assertFalse(on_autograd_thread(is_verbose))
 
-    @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
-    def test_patch_reaches_device_thread(self):
+    @needs_devices(1)
+    def test_patch_reaches_device_thread(self, devices):
         seen = []
-        leaf = torch.ones((), device="cuda", requires_grad=True)
+        leaf = torch.ones((), device=devices[0], requires_grad=True)
         leaf.register_hook(lambda grad: seen.append(config.verbose))
         with config.patch(verbose=True):
             (leaf * 2).backward()
-        self.assertEqual(seen, [True])
+        self.assertEqual(seen, [True], "the setting did not arrive")
+
+    def test_patch_reaches_the_work_that_it_hands_on(self):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(setattr, config, "verbose", False).result()
+            with config.patch(verbose=True):
+                seen = pool.submit(is_verbose).result(), in_started_thread(is_verbose)
+            self.assertEqual(seen, (True, True), "the setting did not arrive")
+            self.assertFalse(pool.submit(is_verbose).result())
+
+    def test_patches_can_end_out_of_order(self):
+        limit = config.cache_size_limit
+        first, second = (config.patch(cache_size_limit=n) for n in (21, 22))
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        seen = [config.cache_size_limit, in_pool(lambda: config.cache_size_limit)]
+        second.__exit__(None, None, None)
+        seen += [config.cache_size_limit, in_thread(lambda: config.cache_size_limit)]
+        self.assertEqual(seen, [22, 22, limit, limit], "a patch outlived its block")
+
+    def test_compiled_code_reads_and_guards_an_inherited_value(self):
+        def fn(x):
+            return x + 1 if config.verbose else x - 1
+
+        compiled = torch.compile(fn, backend="eager", fullgraph=True)
+        with config.patch(verbose=True):
+            self.assertEqual(in_pool(lambda: compiled(torch.ones(()))).item(), 2)
+        if torch.__version__ >= "2.14":  # Earlier releases do not guard it.
+            self.assertEqual(in_pool(lambda: compiled(torch.ones(()))).item(), 0)
 
 
 class ConfigAssignmentTests(ThreadTestCase):
@@ -232,6 +259,26 @@ class StanceTests(ThreadTestCase):
         with set_stance(skip_guard_eval_unsafe=True):
             self.assertEqual(step(fresh()), expected)
 
+    def test_block_reaches_the_work_that_it_hands_on(self):
+        with set_stance("force_eager"):
+            self.assertFalse(in_pool(self.runs_compiled))
+            self.assertFalse(in_started_thread(self.runs_compiled))
+        self.assertTrue(in_pool(self.runs_compiled))
+
+    def test_blocks_of_two_tasks_can_overlap(self):
+        async def request(steps):
+            with set_stance("force_eager"):
+                for _ in range(steps):
+                    await asyncio.sleep(0)
+
+        async def serve():
+            await asyncio.gather(request(1), request(2))
+
+        asyncio.run(serve())
+        self.assertTrue(self.runs_compiled(), "the stance leaked")
+        set_stance("force_eager")
+        self.assertFalse(self.runs_compiled())
+
 
 class StanceConstructorTests(ThreadTestCase):
     def test_block_is_never_process_wide(self):
@@ -296,6 +343,19 @@ class SkipGuardSwitchTests(ThreadTestCase):
 
         with self.assertRaisesRegex(RuntimeError, "[Rr]ecompil"):
             in_thread(call)
+
+    def test_block_skips_the_guards_that_the_switch_skips(self):
+        def fn(x):
+            return x * settings["factor"]
+
+        settings, x = {"factor": 2}, torch.ones(1)
+        scale = torch.compile(fn, backend="eager", dynamic=False)
+        scale(x)
+        settings["factor"] = 3
+        with set_stance(skip_guard_eval_unsafe=True):
+            self.assertEqual([scale(x).item() for _ in range(4)], [2] * 4)
+        self.assertLessEqual(len(_debug_get_cache_entry_list(fn.__code__)), 2)
+        self.assertEqual(scale(x).item(), 3)
 
 
 class FullgraphOverrideTests(ThreadTestCase):

@@ -7,7 +7,9 @@ gate of its own, or has to wait for the compile lock. Nothing depends on timing:
 timeouts only turn a hang into a failure.
 """
 
+import _thread
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
@@ -18,6 +20,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 TIMEOUT = 240
+FX_ERROR = "using FX to symbolically trace a dynamo-optimized function"
 
 _progress = threading.Condition()
 
@@ -69,12 +72,19 @@ class Gate:
 
 
 class Worker(threading.Thread):
-    def __init__(self, fn):
+    """By default a thread that has nothing to do with the blocks of its creator."""
+
+    def __init__(self, fn, *, unrelated=True):
         super().__init__(daemon=True)
         self.fn = fn
         self.value = self.error = self.held_at = None
         self.done = self.waiting_for_lock = self.waited_for_lock = False
-        self.start()
+        if unrelated:
+            started = threading.Event()
+            _thread.start_new_thread(lambda: self.start() or started.set(), ())
+            started.wait()
+        else:
+            self.start()
 
     def run(self):
         try:
@@ -107,6 +117,15 @@ class Worker(threading.Thread):
 
 def in_thread(fn):
     return Worker(fn).result()
+
+
+def in_started_thread(fn):
+    return Worker(fn, unrelated=False).result()
+
+
+def in_pool(fn):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(fn).result()
 
 
 def on_autograd_thread(fn):
@@ -162,28 +181,57 @@ class Hooked(torch.nn.Module):
         return self.linear(x)
 
 
-def _reporting(acquire):
-    def reporting_acquire(blocking=True):
-        if acquire(blocking=False):
-            return True
-        if not blocking:
-            return False
+def warm_function():
+    backend = CountingBackend()
+    compiled = torch.compile(lambda x: x.sin(), backend=backend)
+    compiled(torch.ones(4))
+    backend.runs = 0
+    return lambda x=torch.ones(4): compiled(x), backend  # noqa: B008
+
+
+def inside_trace(fn):
+    results = []
+    torch.fx.symbolic_trace(Hooked(lambda: results.append(fn())))
+    return results[0]
+
+
+def check_private_flag(test, module, name, query, while_set):
+    def check(expected):
+        scope = {}
+        exec(f"from {module.__name__} import {name} as imported", scope)
+        for value in (getattr(module, name), scope["imported"], query()):
+            test.assertIs(value, expected)
+
+    check(False)
+    while_set(lambda: check(True))
+    with mock.patch.object(module, name, True):
+        with mock.patch(f"{module.__name__}.{name}", False):
+            check(False)
+        check(True)
+    check(False)
+    for value in (True, False):
+        setattr(module, name, value)
+        check(value)
+
+
+def _reporting(wait):
+    def reporting_wait(*args):
         _report(waiting_for_lock=True, waited_for_lock=True)
         try:
-            return acquire()
+            return wait(*args)
         finally:
             _report(waiting_for_lock=False)
 
-    return reporting_acquire
+    return reporting_wait
 
 
 class _ReportingRLock:
     def __init__(self):
-        lock = threading.RLock()
-        self.acquire, self.release = _reporting(lock.acquire), lock.release
+        self._lock = threading.RLock()
+        self.acquire, self.release = self._lock.acquire, self._lock.release
 
     def __enter__(self):
-        self.acquire()
+        self.acquire(blocking=False) or _reporting(self.acquire)()
 
     def __exit__(self, *exc_info):
         self.release()
@@ -195,11 +243,10 @@ class ThreadTestCase(torch._dynamo.test_case.TestCase):
         # The first FakeTensorMode must not belong to a thread that exits.
         with FakeTensorMode():
             pass
-        lock = convert_frame.compile_lock
-        if isinstance(lock, type(threading.RLock())):
-            patch = mock.patch.object(convert_frame, "compile_lock", _ReportingRLock())
+        if lock := getattr(torch.utils, "_compile_lock", None):
+            patch = mock.patch.object(lock, "wait_for", _reporting(lock.wait_for))
         else:
-            patch = mock.patch.object(lock, "acquire", _reporting(lock.acquire))
+            patch = mock.patch.object(convert_frame, "compile_lock", _ReportingRLock())
         patch.start()
         self._stop_reporting = patch.stop
 

@@ -1,76 +1,145 @@
 """
 Note [Sharing a compile between threads]
 
-A thread looks a frame up in the cache before it waits for compile_lock. By the time it
-has the lock, another thread may have compiled just what it needs, so it looks again.
-
-The only way for the callback to run code is to add a cache entry for it. A thread that
-finds the code therefore returns it in a placeholder entry, which is used this once,
-never matches, and does not count towards the recompile limits.
+A thread looks a frame up in the cache before it waits for its turn. By the time it has
+that, another thread may have compiled just what it needs, so it looks again.
 """
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any, TYPE_CHECKING
 
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch.utils._ordered_set import OrderedSet
+from torch._C._dynamo import eval_frame as native
+from torch.utils._compile_lock import (
+    turns_replacing_functions,
+    with_compile_lock,
+    with_dynamo_lock,
+)
+from torch._private_generators import has_key, key_included
 
-from . import distributed
+from . import distributed, types
 from .code_context import code_context
-from .guards import DeletedGuardManagerWrapper
-from .types import GuardedCode
+from .compile_attempts import until_undisturbed
+from .placeholder_entries import placeholder_for
 
 
 if TYPE_CHECKING:
-    from .types import CacheEntry, DynamoFrameType
+    from collections.abc import Callable
 
 
-class _PlaceholderGuards(DeletedGuardManagerWrapper):
-    def __init__(self) -> None:
-        super().__init__("Placeholder for a compile by another thread")
-        self.root = None  # type: ignore[assignment]
-
-    def collect_diff_guard_sources(self) -> OrderedSet[str]:
-        return OrderedSet()
-
-
-def without_placeholders(entries: list[CacheEntry]) -> list[CacheEntry]:
-    return [e for e in entries if not isinstance(e.guard_manager, _PlaceholderGuards)]
+_CALLBACK_MODULES = {
+    "torch._dynamo.compile_attempts",
+    "torch._dynamo.convert_frame",
+    "torch._dynamo.python_random",
+    "torch._dynamo.shared_compiles",
+    "torch.utils._compile_lock",
+}
 
 
-def _latest_compiles(frame: DynamoFrameType) -> list[weakref.ref[GuardedCode]]:
-    # A result enters the cache only after the lock is released. Until then it is kept
+def callback_depth() -> int:
+    """How many frames lie between the caller, included, and the code that it compiles."""
+    frame, depth = sys._getframe(1), 0
+    while frame.f_back and frame.f_globals.get("__name__") in _CALLBACK_MODULES:
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def _cache_key(callback: Any) -> object:
+    """What the native lookup compares before it looks at an entry's guards."""
+    newer = hasattr(callback, "_torchdynamo_orig_backend")
+    link = "_torchdynamo_orig_backend" if newer else "_torchdynamo_orig_callable"
+    while hasattr(callback, link):
+        callback = getattr(callback, link)
+    return callback, getattr(native, "get_eval_frame_isolate_recompiles_id", int)()
+
+
+def _latest_compiles(frame: Any) -> list[weakref.ref[Any]]:
+    # A result enters the cache only after the turn has ended. Until then it is kept
     # alive by the frame that it was compiled for.
     context = code_context.get_context(frame.f_code)
-    return context.setdefault("latest_compiles", [])
+    latest: list[weakref.ref[Any]] = context.setdefault("latest_compiles", [])
+    return latest
 
 
-def record(frame: DynamoFrameType, key: object, result: object) -> None:
-    """Offer a compile's result to other threads. The caller holds compile_lock."""
-    if isinstance(result, GuardedCode):
-        result.guard_manager.shared_key = key  # type: ignore[attr-defined]
+def _record(frame: Any, key: object, result: Any) -> None:
+    compiled = getattr(result, "guarded_code", result)  # 2.6 returns the code itself.
+    if isinstance(compiled, types.GuardedCode):
+        compiled.guard_manager.shared_key = key
         latest = _latest_compiles(frame)
-        latest[:] = [ref for ref in latest if ref() is not None]
-        latest.append(weakref.ref(result))
+        latest[:] = [*(ref for ref in latest if ref()), weakref.ref(compiled)]
 
 
-def lookup(frame: DynamoFrameType, key: object) -> GuardedCode | None:
-    """Code that was recorded under an equal key and whose guards pass, if any."""
+def _guards_pass(guards: Any, f_locals: Any) -> bool:
+    return bool(guards.check(f_locals))
+
+
+def find(
+    callback: Any,
+    frame: Any,
+    matches: Callable[[Any, Any], bool] = _guards_pass,
+    *,
+    lasting: bool = False,
+) -> Any:
+    """The callback's result for code that is there already, or None."""
     # With guard collectives, a rank recompiles because another rank missed.
     if getattr(distributed, "_GUARD_PG", None) is not None:
         return None
-    candidates: list[Any] = [ref() for ref in _latest_compiles(frame)]
-    candidates += _debug_get_cache_entry_list(frame.f_code)
-    for found in candidates:
-        # An entry can be invalidated, and lose its code, while its guards are checked.
-        code = getattr(found, "code", None)
-        guards: Any = getattr(found, "guard_manager", None)
-        if code is None or getattr(guards, "shared_key", None) != key:
-            continue
-        if guards.check(frame.f_locals):
-            return GuardedCode(
-                code, _PlaceholderGuards(), found.compile_id, found.trace_annotation
-            )
+    key = _cache_key(callback)
+    candidates = [ref() for ref in _latest_compiles(frame)]
+    for entry in (*candidates, *native._debug_get_cache_entry_list(frame.f_code)):
+        guards = getattr(entry, "guard_manager", None)
+        if getattr(guards, "shared_key", None) == key and matches(
+            guards, frame.f_locals
+        ):
+            found = placeholder_for(entry, matches if lasting else None)
+            # An entry can be invalidated, and lose its code, while it is checked.
+            if found.code is not None:
+                return getattr(types, "wrap_guarded_code", lambda code: code)(found)
     return None
+
+
+def _passes_inside_a_compile(guards: Any, f_locals: Any) -> bool:
+    # Tensor guards see the dispatch key of Note [A compile's own generators].
+    if not has_key():
+        return False
+    with key_included(False):
+        return _guards_pass(guards, f_locals)
+
+
+def compile_once(callback: Any, frame: Any, frame_state: Any) -> Any:
+    """Call callback._convert in the calling thread's turn, unless the code is there."""
+    if has_key() and (
+        found := find(callback, frame, _passes_inside_a_compile, lasting=True)
+    ):
+        return found
+    functions_were_replaced = bool(turns_replacing_functions)
+
+    def convert() -> Any:
+        entries = native._debug_get_cache_entry_list(frame.f_code)
+        return callback._convert(frame, entries[0] if entries else None, frame_state)
+
+    @with_dynamo_lock
+    def find_or_convert() -> Any:
+        if found := find(callback, frame):
+            if functions_were_replaced:
+                callback.guards_replaced_functions = True
+            return found
+        result = until_undisturbed(convert)
+        _record(frame, _cache_key(callback), result)
+        return result
+
+    with key_included(False):
+        return find(callback, frame) or find_or_convert()
+
+
+def wait_for_replaced_functions(callback: Any) -> None:
+    """
+    symbolic_trace and export replace functions such as math.sqrt and max, which fails
+    the guards on them for as long as they run. A call that is known to have such guards
+    waits before its lookup. If it waited in the callback, it would add a placeholder
+    each time.
+    """
+    if getattr(callback, "guards_replaced_functions", False):
+        with_compile_lock(bool)()

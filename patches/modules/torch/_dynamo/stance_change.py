@@ -1,72 +1,56 @@
 """
-set_stance is a function, which sets the stance for the whole process, and also a
-context manager and a decorator, which set it for the calling thread. It has to act in
-its constructor, before it can tell from __enter__ which of these it is.
+set_stance is a function, which sets the stance for the whole process, and also a context
+manager and a decorator, which open a block. See Note [State follows the work]. It has to
+act in its constructor, before it can tell from __enter__ which of these it is.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import dis
+import sys
 import threading
-import types
-from typing import TYPE_CHECKING
+from typing import Any
 
-from torch.utils import _thread_local, _thread_local_method
-from torch.utils._thread_local import current_overrides, override, UndoStacks
+from torch._work_local import open_block, OpenBlocks
 
-from .eval_frame import _check_stance_can_change, _set_stance, _stance_var, skip_code
+from .eval_frame import _check_stance_can_change, _set_stance, _stance_var
 
 
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from .eval_frame import DynamoStance
-
-
-def _skip_frames(code: object, module: types.ModuleType) -> None:
-    """Tell Dynamo now to skip all the code in a module, class or function."""
-    parts: Iterable[object] = ()
-    if isinstance(code, types.CodeType):
-        skip_code(code)
-        parts = code.co_consts
-    elif code is module or getattr(code, "__module__", None) == module.__name__:
-        if isinstance(code, types.FunctionType):
-            parts = [code.__code__]
-        elif code is module or isinstance(code, type):
-            parts = vars(code).values()
-    for part in parts:
-        _skip_frames(part, module)
-
-
-# A stance that forbids compiling refuses any frame that Dynamo has not seen yet. Some
-# of these run only under a stance, or while another thread traces, so no warm-up helps.
-_skip_frames(_thread_local, _thread_local)
-_skip_frames(_thread_local_method, _thread_local_method)
+def _caller_opens_with_block() -> bool:
+    """Whether the object under construction goes straight into a with statement."""
+    frame = sys._getframe()
+    internal = ("torch._dynamo.", "torch.compiler")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(internal):
+        frame = frame.f_back
+    for opcode in frame.f_code.co_code[frame.f_lasti + 2 :: 2]:
+        if dis.opname[opcode] not in ("CACHE", "COPY", "EXTENDED_ARG"):
+            return dis.opname[opcode] in ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
+    return False
 
 
 class StanceChange:
     # Orders the changes to the process-wide stance. Calls never take it.
     _lock = threading.RLock()
 
-    def __init__(self, stance: DynamoStance) -> None:
+    def __init__(self, stance: Any) -> None:
         self.stance = stance
-        self._blocks = UndoStacks()
+        self._blocks = OpenBlocks()
         _check_stance_can_change()
-        self._assigned = True
+        # Other threads must not see a with block's stance even for a moment.
+        self._assigned = not _caller_opens_with_block()
         with self._lock:
-            self.prev = _set_stance(stance)
+            self.prev = _set_stance(stance) if self._assigned else _stance_var.get()
 
     def withdraw(self) -> None:
         """Take back what the constructor did, as this is no plain call after all."""
         if not self._assigned:
             return
         self._assigned = False
-        if _stance_var in current_overrides():
-            _set_stance(self.prev)
-            return
         with self._lock:
-            # Other threads may have set a stance on top of ours, and withdrawn it.
-            self.stance.withdrawn_to = self.prev  # type: ignore[attr-defined]
-            stance = _stance_var.default
+            # Others may have set a stance on top of ours, and withdrawn it.
+            self.stance.withdrawn_to = self.prev
+            stance = _stance_var.get()
             while hasattr(stance, "withdrawn_to"):
                 stance = stance.withdrawn_to
             _set_stance(stance)
@@ -74,9 +58,11 @@ class StanceChange:
     def enter(self) -> None:
         _check_stance_can_change()
         self.withdraw()
-        self._blocks.push(override({_stance_var: self.stance}))
+        # A copy has not been withdrawn.
+        block = {_stance_var: dataclasses.replace(self.stance)}
+        self._blocks.add(open_block(block))
 
     def exit(self) -> None:
         _check_stance_can_change()
         self.withdraw()
-        self._blocks.undo()
+        self._blocks.close()

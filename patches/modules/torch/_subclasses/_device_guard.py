@@ -35,6 +35,11 @@ def ensure_cuda_device_guard_set() -> None:
         installed = _thread.allocate_lock()
         installed.acquire()
         # Not a threading.Thread, which programs that join all threads would wait for.
-        _thread.start_new_thread(_own_guard_forever, (installed,))
-        installed.acquire()
+        try:
+            _thread.start_new_thread(_own_guard_forever, (installed,))
+        except RuntimeError:
+            # Python 3.12 starts none once the main script has returned.
+            torch._C._ensureCUDADeviceGuardSet()
+        else:
+            installed.acquire()
     _is_set = True

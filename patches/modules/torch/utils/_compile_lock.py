@@ -1,108 +1,174 @@
 """
 Note [The compile lock]
 
-Tracing and compiling change state that cannot be made thread-local: they patch
-functions and classes, and fill caches. Whatever traces or compiles therefore holds
-compile_lock, and threads take turns. Running compiled or eager code must never take
-it. State that is also read outside the lock has to be per thread instead, see
-Note [Thread-local compiler state].
+Tracing and compiling change state that cannot be kept apart: they patch functions and
+classes, and fill caches. Whatever traces or compiles therefore takes its turn, through
+with_compile_lock. Running compiled or eager code must never do that. State that is also
+read outside of a turn has to be work-local instead, see Note [State follows the work].
+
+A turn holds compile_lock, a plain RLock. Work that the holder hands on may trace too,
+and the holder may be waiting for it, so that work takes turns on the lock of the next
+depth. Dynamo's compiles never overlap even then: they hold a second lock as well.
 """
 
 from __future__ import annotations
 
 import functools
+import os
 import threading
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TYPE_CHECKING, TypeVar
 from typing_extensions import ParamSpec
 
-import torch
-from torch.utils._thread_local import ThreadLocalVar
+from torch.utils._compile_waits import wait_for
+from torch._work_local import open_block, WorkLocal
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from torch._work_local import Block
+
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+compile_lock = threading.RLock()
 
-class _Level:
-    """The lock for one depth of nesting."""
+# Each has a lock for every depth that has been reached.
+_turn_locks: list[Any] = [compile_lock]
+_dynamo_locks: list[Any] = [threading.RLock()]
 
-    def __init__(self, outer: _Level | None) -> None:
-        self.lock = threading.RLock()
-        self.owner: int | None = None
-        self.outer = outer
-        self.inner: _Level | None = None
-        self.owners_prior_level = self
+# The depth at which the current work would take its turn.
+_depth = WorkLocal(0)
 
-
-class CompileLock:
-    """
-    A re-entrant lock that its holder shares with the autograd threads that it waits
-    for. Each nested acquire takes a lock of its own, so those threads get in while the
-    holder is blocked, and still take turns among themselves.
-    """
-
-    def __init__(self) -> None:
-        self._next_level = ThreadLocalVar(_Level(None))
-
-    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        level = prior = self._next_level.get()
-        if not level.lock.acquire(blocking, timeout):
-            return False
-        level.owner = threading.get_ident()
-        level.owners_prior_level = prior
-        if level.inner is None:
-            level.inner = _Level(level)
-        self._next_level.set(level.inner)
-        return True
-
-    def release(self) -> None:
-        level = self._next_level.get().outer
-        if level is None or level.owner != threading.get_ident():
-            raise RuntimeError("cannot release un-acquired lock")
-        self._next_level.set(level.owners_prior_level)
-        level.owner = None
-        level.lock.release()
-
-    def held(self) -> bool:
-        """Whether the calling thread holds the lock, or works for its holder."""
-        return self._next_level.get().outer is not None
-
-    _is_owned = held  # RLock's name for it
-
-    def __enter__(self) -> bool:
-        return self.acquire()
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.release()
+# The depths of the turns that have replaced functions which guards may be watching.
+turns_replacing_functions: set[int] = set()
 
 
-compile_lock = CompileLock()
+def _owned_depth(locks: list[Any]) -> int | None:
+    for depth in reversed(range(len(locks))):
+        if locks[depth]._is_owned():
+            return depth
+    return None
+
+
+def in_compile_turn() -> bool:
+    """Whether the calling thread holds the compile lock, or works for its holder."""
+    return _depth.get() > 0 or _owned_depth(_turn_locks) is not None
+
+
+def own_compile_lock() -> Any:
+    """What `with compile_lock` means in a turn that was taken at any depth."""
+    return _turn_locks[_owned_depth(_turn_locks) or 0]
+
+
+def _holding(locks: list[Any], depth: int, fn: Callable[[int], _T]) -> _T:
+    """Call fn with the depth of the lock that it has, which must not be held yet."""
+    while True:
+        if depth >= len(locks):
+            locks.append(threading.RLock())
+            continue
+        lock = locks[depth]
+        # This is what `with lock` does, but with a wait that can be watched. Python
+        # runs a signal handler only after a call, so none can come before the release.
+        try:
+            if lock.acquire(False) or wait_for(lock):
+                return fn(depth)
+        finally:
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:
+                pass  # The wait ended without it.
+        # Its holder stands still until we are done, so work in that holder's turn.
+        depth += 1
+
+
+def _wait_until_free(locks: list[Any], depth: int) -> None:
+    _holding(locks, depth, lambda _: None)
+
+
+def _in_turn(fn: Callable[[], _T], depth: int) -> _T:
+    block: Block = {_depth: depth + 1}
+    close = None
+    try:
+        close = open_block(block)
+        return fn()
+    finally:
+        block.clear()  # First, and natively: a signal may cut the rest short.
+        turns_replacing_functions.discard(depth)
+        if close:
+            close()
+
+
+def _take_turn(fn: Callable[[], _T]) -> _T:
+    if (owned := _owned_depth(_turn_locks)) is not None:
+        return _in_turn(fn, owned)
+    results = []
+
+    def attempt(wanted: int, depth: int) -> None:
+        # The turn that handed this work on can have ended during the wait.
+        if _depth.get() == wanted:
+            # So can an earlier one, whose work has yet to finish.
+            for deeper in range(depth + 1, len(_turn_locks)):
+                _wait_until_free(_turn_locks, deeper)
+            results.append(_in_turn(fn, depth))
+
+    while not results:
+        wanted = _depth.get()
+        _holding(_turn_locks, wanted, functools.partial(attempt, wanted))
+    return results.pop()
 
 
 def with_compile_lock(fn: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(fn)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with compile_lock:
+        if _owned_depth(_turn_locks) == _depth.get() - 1:
             return fn(*args, **kwargs)
+        return _take_turn(functools.partial(fn, *args, **kwargs))
 
     return wrapper
 
 
-def keep_holder_off_device_threads(run_backward: Callable[_P, _T]) -> Callable[_P, _T]:
-    """
-    Run the lock holder's backward passes on its own thread. A device has one autograd
-    thread, and that may be waiting for the lock to compile another thread's backward.
-    """
+def with_dynamo_lock(fn: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Like with_compile_lock, for what must not overlap with any compile by Dynamo."""
 
-    @functools.wraps(run_backward)
+    @functools.wraps(fn)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if not compile_lock.held():
-            return run_backward(*args, **kwargs)
-        with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(*args, **kwargs)
+        if _owned_depth(_dynamo_locks) is not None:
+            return fn(*args, **kwargs)
+        if _depth.get():
+            # Not in our turn, which that compile may need for other work of its own.
+            _wait_until_free(_dynamo_locks, 0)
+        return with_compile_lock(_holding)(
+            _dynamo_locks, 0, lambda _: fn(*args, **kwargs)
+        )
 
     return wrapper
+
+
+def note_replaced_function() -> None:
+    """The calling thread's turn has replaced a function for the whole process."""
+    if (depth := _owned_depth(_turn_locks)) is not None:
+        turns_replacing_functions.add(depth)
+
+
+def for_turn_only(
+    replacement: Callable[..., _T], original: Callable[..., _T]
+) -> Callable[..., _T]:
+    """A patch for a function that threads outside of the turn may be calling."""
+
+    def dispatch(*args: object, **kwargs: object) -> _T:
+        return (replacement if in_compile_turn() else original)(*args, **kwargs)
+
+    return dispatch
+
+
+def _forget_other_threads() -> None:
+    # Only the thread that forked lives on, so nobody else will ever release.
+    for lock in (*_turn_locks, *_dynamo_locks):
+        if not lock._is_owned():
+            lock._at_fork_reinit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

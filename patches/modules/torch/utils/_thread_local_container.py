@@ -1,6 +1,6 @@
 """
 A dict or list for a module global that one call fills and then reads.
-See Note [Thread-local compiler state].
+See Note [State follows the work].
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from typing import Any, cast, TYPE_CHECKING, TypeVar
 
-from torch.utils._thread_local import _inherited, ThreadLocalVar
+from torch._work_local import BackwardLocal
 
 
 if TYPE_CHECKING:
@@ -23,11 +23,19 @@ class _ThreadLocalContainer:
         self._latest = empty
         self._local = threading.local()
         # Left unset until there is something to lend, as it slows backward() down.
-        self._lent: ThreadLocalVar[Any] = ThreadLocalVar(None)
+        self._lent: BackwardLocal[Any] = BackwardLocal(None)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For isinstance."""
+        return type(self._latest)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._to_write(), name)
 
     def _own(self) -> Any:
         # Autograd's threads outlive a backward pass, so its caller's comes first.
-        lent = _inherited().get(self._lent) if self._lent.holders else None
+        lent = self._lent.inherited() if self._lent.holders else None
         return getattr(self._local, "own", None) if lent is None else lent
 
     def _to_read(self) -> Any:
@@ -59,12 +67,6 @@ class _ThreadLocalContainer:
 
     def items(self) -> Any:
         return self._to_read().copy().items()
-
-    def append(self, item: Any) -> None:
-        self._to_write().append(item)
-
-    def update(self, items: Any) -> None:
-        self._to_write().update(items)
 
     def clear(self) -> None:
         own = self._own()

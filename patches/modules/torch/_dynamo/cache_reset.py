@@ -1,0 +1,89 @@
+"""
+Note [Resetting caches that are in use]
+
+The native frame evaluator holds bare pointers into a code object's cache while it checks
+guards and while it runs Dynamo's callback. Both can let other threads run, and nothing
+marks the first. So caches are freed only while no other thread is in a compiled call.
+Otherwise they stay where they are, and each of their entries is made never to match.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+import threading
+from typing import Any, TYPE_CHECKING
+
+from torch._C._dynamo import eval_frame as native
+
+from . import eval_frame, types
+from .placeholder_entries import PlaceholderGuards, without_placeholders
+
+
+if TYPE_CHECKING:
+    from types import CodeType, FrameType
+
+
+def _is_in_compiled_call(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_globals is not vars(eval_frame):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _contents(codes: list[CodeType]) -> list[object]:
+    precompiled = getattr(native, "_debug_get_precompile_entries", lambda _: [])
+    return [
+        getattr(entry, name, None)
+        for code in codes
+        for entry in (*native._debug_get_cache_entry_list(code), *precompiled(code))
+        for name in ("guard_manager", "code", "backend")
+    ]
+
+
+def _free_if_unused(codes: list[CodeType]) -> bool:
+    contents: list[object] = []
+    checked: dict[int, Any] = {threading.get_ident(): sys._getframe()}
+    # Before Python 3.11.9, a collection inside of _current_frames can deadlock too.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        while True:
+            frames = sys._current_frames()
+            new = [f for thread, f in frames.items() if checked.get(thread) is not f]
+            if any(map(_is_in_compiled_call, new)):
+                return False
+            checked = frames
+            # No finalizer may run, and let a thread in, while a cache is half freed.
+            contents = contents or _contents(codes)
+            # One native step, so that no thread can move between the look and the end.
+            unmoved = map(frames.__eq__, itertools.starmap(sys._current_frames, [()]))
+            batches = itertools.compress([codes], unmoved)
+            if list(map(native.reset_code, itertools.chain.from_iterable(batches))):
+                return True
+    finally:
+        if was_collecting:
+            gc.enable()
+        frames = checked = {}  # They have this frame.
+
+
+def _empty(code: CodeType) -> None:
+    for entry in without_placeholders(native._debug_get_cache_entry_list(code)):
+        guards = entry.guard_manager
+        if (cache := getattr(guards, "extra_state", None)) is not None:
+            placeholder: Any = PlaceholderGuards()
+            placeholder.replaces = guards  # Which a thread may be evaluating.
+            cache.invalidate(entry, placeholder)
+    # 2.6 has no way to take back a decision to skip the code.
+    if hasattr(native, "set_code_exec_strategy"):
+        default = types.FrameAction.DEFAULT
+        native.set_code_exec_strategy(code, types.FrameExecStrategy(default, default))
+    if hasattr(native, "_reset_precompile_entries"):
+        native._reset_precompile_entries(code)
+
+
+def reset_caches(codes: list[CodeType]) -> None:
+    """The caller holds the compile lock."""
+    if codes and not _free_if_unused(codes):
+        for code in codes:
+            _empty(code)

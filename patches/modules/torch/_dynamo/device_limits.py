@@ -1,0 +1,182 @@
+"""
+Note [Recompile limits count per device]
+
+A graph is specialized on its devices, so a process that runs one function on N devices
+needs N times the graphs of a process with one. The limits are therefore held against
+only those earlier compiles of a code object that were made for the same devices as the
+frame at hand.
+
+The devices of a frame are the ones found at the sources on which those compiles put
+guards. That covers arguments, parameters, attributes and globals alike, with no search
+of the frame. The CPU is never listed: a CPU tensor beside a device's does not open a
+new count, and frames that use nothing else share the count of the empty set.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch._guards import CompileId
+
+from .cache_size import _get_weakref_from_f_locals
+from .guards import _get_closure_vars
+
+
+if TYPE_CHECKING:
+    import weakref
+    from collections.abc import Iterable
+    from types import CodeType
+
+    from torch._guards import Guard
+
+    from .cache_size import CacheSizeRelevantForFrame
+    from .guards import GuardManagerWrapper
+    from .types import ConvertFrameReturn, DynamoFrameType
+
+
+_KEY = "_device_history"
+_GUARDS_ON_DEVICES = ("CONSTANT_MATCH", "EQUALS_MATCH", "TENSOR_MATCH")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Compile:
+    devices: frozenset[torch.device]
+    region: int
+    id_matched_objs: dict[str, weakref.ref[object]]
+
+    def has_same_id_matched_objs(self, frame: DynamoFrameType) -> bool:
+        return all(
+            ref() is None or ref is _get_weakref_from_f_locals(frame, name)
+            for name, ref in self.id_matched_objs.items()
+        )
+
+
+@dataclasses.dataclass
+class _History:
+    """Kept in a code object's frame_state, so it is reset with the code's cache."""
+
+    # Replaced and never changed in place: it is read without the compile lock.
+    sources: dict[str, CodeType] = dataclasses.field(default_factory=dict)
+    compiles: list[_Compile] = dataclasses.field(default_factory=list)
+    stopped: dict[tuple[frozenset[torch.device], int], ConvertFrameReturn] = (
+        dataclasses.field(default_factory=dict)
+    )
+
+    def devices_of(self, frame: DynamoFrameType) -> frozenset[torch.device]:
+        found = _find_devices(frame, self.sources).values()
+        return frozenset(device for device in found if device.type != "cpu")
+
+
+def _find_devices(
+    frame: DynamoFrameType, sources: dict[str, CodeType]
+) -> dict[str, torch.device]:
+    found = {}
+    scope = {**_get_closure_vars(), "G": frame.f_globals, "L": frame.f_locals}
+    with torch._C.DisableTorchFunction():
+        for name, source in sources.items():
+            # A source of one call need not exist in another, as when a list is shorter.
+            with contextlib.suppress(Exception):
+                value = eval(source, scope)
+                if issubclass(type(value), torch.Tensor):
+                    found[name] = value.device
+                elif type(value) is torch.device or (
+                    type(value) is str and re.fullmatch(r"[a-z_]+:\d+", value)
+                ):
+                    found[name] = torch.device(value)
+    return found
+
+
+def _region() -> int:
+    """Which torch.compile(isolate_recompiles=True) is running, if there is one."""
+    eval_frame = torch._C._dynamo.eval_frame
+    return getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: -1)()
+
+
+def record_devices(
+    frame: DynamoFrameType | None,
+    frame_state: dict[str, Any] | None,
+    guards: Iterable[Guard],
+    guard_manager: GuardManagerWrapper,
+) -> None:
+    """Note which devices a compile that has just succeeded was for."""
+    if frame is None or frame_state is None:
+        return
+    history = frame_state.setdefault(_KEY, _History())
+    candidates = {}
+    for guard in guards:
+        kind = getattr(guard.create_fn, "func", guard.create_fn).__name__
+        if kind in _GUARDS_ON_DEVICES and guard.name not in history.sources:
+            # Guards do not evaluate these names, so not all of them are expressions.
+            with contextlib.suppress(SyntaxError):
+                candidates[guard.name] = compile(guard.name, "<guard>", "eval")
+    found = {name: candidates[name] for name in _find_devices(frame, candidates)}
+    history.sources = {**history.sources, **found}
+    history.compiles.append(
+        _Compile(history.devices_of(frame), _region(), guard_manager.id_matched_objs)
+    )
+
+
+def share_of_devices(
+    frame: DynamoFrameType | None,
+    frame_state: dict[str, Any] | None,
+    cache_size: CacheSizeRelevantForFrame,
+    compile_id: CompileId,
+) -> tuple[CacheSizeRelevantForFrame, CompileId]:
+    """What cache_size and compile_id would be had no other device run this code."""
+    history = frame_state.get(_KEY) if frame_state else None
+    if frame is None or history is None:
+        return cache_size, compile_id
+    devices = history.devices_of(frame)
+    own = [c for c in history.compiles if c.devices == devices]
+    others = len(history.compiles) - len(own)
+    if not others:
+        return cache_size, compile_id
+
+    in_region = [c for c in own if c.region == _region()]
+    counts = {
+        "total_cache_entries_all_regions": len(own),
+        "num_cache_entries": len(in_region),
+        "num_cache_entries_with_same_id_matched_objs": sum(
+            c.has_same_id_matched_objs(frame) for c in in_region
+        ),
+    }
+    # The smaller, since a compile that is no longer in the cache does not count.
+    share = type(cache_size)(
+        **{name: min(size, counts[name]) for name, size in vars(cache_size).items()}
+    )
+    # Attempts that failed have no known device, so they count on all.
+    attempts = (compile_id.frame_compile_id or 0) - others
+    return share, CompileId(frame_id=compile_id.frame_id, frame_compile_id=attempts)
+
+
+def confine_to_devices(
+    frame: DynamoFrameType, frame_state: dict[str, Any], result: ConvertFrameReturn
+) -> ConvertFrameReturn:
+    """
+    Reaching a limit makes a code object run-only for good. Where other devices may yet
+    call it, apply that to this frame's devices alone.
+    """
+    history = frame_state.get(_KEY)
+    run_only = torch._C._dynamo.eval_frame._FrameAction.RUN_ONLY
+    if history is not None and result.frame_exec_strategy.cur_action == run_only:
+        devices = history.devices_of(frame)
+        modules = [getattr(torch, device.type, None) for device in devices]
+        if any(hasattr(m, "device_count") and m.device_count() > 1 for m in modules):
+            result.apply_to_code = False
+            history.stopped[devices, _region()] = dataclasses.replace(result)
+    return result
+
+
+def earlier_stop(
+    frame: DynamoFrameType, frame_state: dict[str, Any] | None
+) -> ConvertFrameReturn | None:
+    """What confine_to_devices() kept for this frame, if anything. Takes no lock."""
+    history = frame_state.get(_KEY) if frame_state else None
+    if history is None or not history.stopped:
+        return None
+    result = history.stopped.get((history.devices_of(frame), _region()))
+    return None if result is None else dataclasses.replace(result)

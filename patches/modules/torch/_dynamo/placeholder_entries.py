@@ -1,0 +1,52 @@
+"""
+The only way for Dynamo's callback to run code is to add a cache entry for it. A callback
+that finds its code in another entry therefore adds a placeholder, which stands for no
+compile and does not count towards the recompile limits.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TYPE_CHECKING
+
+from torch.utils._ordered_set import OrderedSet
+
+from .guards import DeletedGuardManagerWrapper
+from .types import GuardedCode
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+
+class PlaceholderGuards(DeletedGuardManagerWrapper):  # type: ignore[misc]
+    def __init__(self, matches: Callable[[Any], bool] | None = None) -> None:
+        super().__init__("Placeholder for another cache entry")
+        if matches is None:
+            self.root: Any = None
+        else:
+            # From 2.11 it also takes the user's stack.
+            no_stack = [None] * ("arg2" in self.root.add_lambda_guard.__doc__)
+            self.root.add_lambda_guard(matches, [self.invalidation_reason], *no_stack)
+
+    def collect_diff_guard_sources(self) -> OrderedSet[str]:
+        return OrderedSet()
+
+
+def without_placeholders(entries: Iterable[Any]) -> list[Any]:
+    return [e for e in entries if not isinstance(e.guard_manager, PlaceholderGuards)]
+
+
+def placeholder_for(
+    entry: Any, matches: Callable[[Any, Any], bool] | None = None
+) -> GuardedCode:
+    """It is used once, or whenever `matches` holds of the entry's guards and a frame."""
+    guards = entry.guard_manager
+
+    def matches_while_valid(f_locals: Any) -> bool:
+        cached = getattr(guards, "cache_entry", getattr(guards, "code_ref", None))
+        return cached is not None and matches is not None and matches(guards, f_locals)
+
+    placeholder = PlaceholderGuards(matches and matches_while_valid)
+    return GuardedCode(
+        entry.code, placeholder, entry.compile_id, entry.trace_annotation
+    )

@@ -1,0 +1,91 @@
+"""
+Note [Process-wide settings and compiles]
+
+A compile ends by putting the default dtype and the like back to what they were when it
+began. That is meant for its own changes, but also undoes those of other threads. So the
+functions that change them say when they do, and the compile puts back what the program
+set last. A graph that has seen two values is right for neither, and is compiled again.
+
+torch/__init__.py imports this before the rest of torch exists.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from contextlib import contextmanager
+from typing import Any, TYPE_CHECKING, TypeVar
+
+import torch
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+
+_F = TypeVar("_F", bound="Callable[..., Any]")
+
+
+class Watch:
+    """What the rest of the program has done to the settings during one compile."""
+
+    def __init__(self) -> None:
+        self.last_writes: dict[str, Callable[[], object]] = {}
+        self.changes = 0
+
+
+_lock = threading.RLock()
+_watches: list[Watch] = []
+
+
+@contextmanager
+def watching() -> Iterator[Watch]:
+    """The caller holds the compile lock."""
+    watch = Watch()
+    try:
+        _watches.append(watch)
+        yield watch
+    finally:
+        _watches.remove(watch)
+
+
+def _write(setting: str, write: Callable[[], Any]) -> Any:
+    with _lock:
+        if not _watches or torch.utils._compile_lock.in_compile_turn():
+            return write()
+        before = torch._C._dynamo.guards.GlobalStateGuard()
+        result = write()
+        for watch in _watches[:]:
+            watch.last_writes[setting] = write
+            watch.changes += not before.check()
+        return result
+
+
+def changes_setting(setting: str) -> Callable[[_F], _F]:
+    def decorate(fn: Any) -> Any:
+        @functools.wraps(fn)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return _write(setting, functools.partial(fn, *args, **kwargs))
+
+        wrapper._torchdynamo_inline = fn  # type: ignore[attr-defined]
+        return wrapper
+
+    return decorate
+
+
+def undo(setting: str, restore: _F) -> _F:
+    """`restore`, for a compile to put a setting back without undoing others' writes."""
+
+    def restore_or_repeat(*args: Any, **kwargs: Any) -> None:
+        with _lock:
+            if write := _watches[-1].last_writes.get(setting):
+                write()
+            else:
+                restore(*args, **kwargs)
+
+    return restore_or_repeat  # type: ignore[return-value]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]

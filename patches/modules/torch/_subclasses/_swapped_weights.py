@@ -1,0 +1,75 @@
+"""
+Note [Weights that an export has swapped]
+
+An export puts fake tensors in place of the model's own parameters and buffers while it
+traces. Another thread that uses the model meanwhile picks them up, and would compute
+fake results. Its operators are given the real tensors instead. That cannot be done for
+autograd, which has recorded the fake one by then, so that raises.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TYPE_CHECKING, TypeVar
+from typing_extensions import ParamSpec
+
+import torch
+from torch._work_local import WorkLocal
+from torch.utils import _pytree as pytree
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+# By the id of each fake tensor: that tensor, and the real one.
+_Swaps = dict[int, tuple[torch.Tensor, torch.Tensor]]
+
+_own_swaps: WorkLocal[_Swaps | None] = WorkLocal(None)
+# Those of every export that is running.
+running_exports: dict[int, _Swaps] = {}
+
+
+def swaps_weights(export: Callable[_P, _T]) -> Callable[_P, _T]:
+    @functools.wraps(export)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        swaps: _Swaps = {}
+        try:
+            with _own_swaps.block(swaps):
+                running_exports[id(swaps)] = swaps
+                return export(*args, **kwargs)
+        finally:
+            running_exports.pop(id(swaps), None)
+
+    return wrapper
+
+
+def note_swaps(fakes: Mapping[str, Any], reals: Mapping[str, Any]) -> None:
+    if (swaps := _own_swaps.get()) is not None:
+        for name, fake in fakes.items():
+            if fake is not reals[name]:
+                swaps[id(fake)] = fake, reals[name]
+
+
+def real_arguments(func: object, args: object, kwargs: object) -> Any:
+    """The arguments with another thread's swaps undone, or None if they have none."""
+    if _own_swaps.get() is not None:
+        return None
+    leaves, spec = pytree.tree_flatten((args, dict(kwargs)))  # type: ignore[call-overload]
+    found = False
+    for swaps in [*running_exports.values()]:
+        for i, leaf in enumerate(leaves):
+            if id(leaf) in swaps:
+                found, leaves[i] = True, swaps[id(leaf)][1]
+                is_recorded = leaf.requires_grad and torch.is_grad_enabled()
+                if is_recorded and func is not torch.ops.aten.detach.default:
+                    raise RuntimeError(
+                        "Another thread is exporting this model, and has put fake "
+                        "tensors in place of its parameters, so they can get no "
+                        "gradients. Export a copy.deepcopy() of the model, or call it "
+                        "under torch.no_grad()."
+                    )
+    return pytree.tree_unflatten(leaves, spec) if found else None

@@ -1,0 +1,54 @@
+"""
+Note [Config and threads]
+
+Assigning to a config sets it for the whole process. ConfigModule.patch is a block, see
+Note [State follows the work]. An assignment to a key inside a patch of that key lasts
+as long as the patch.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TYPE_CHECKING
+
+from torch._work_local import open_block
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch._work_local import WorkLocal
+
+
+def _variable(config: Any, key: str) -> WorkLocal[Any] | None:
+    """Where a key's value is kept, or None if it is an alias for a plain global."""
+    entry = getattr(config, "_config", {}).get(key)
+    if entry is None:
+        return None
+    if getattr(entry, "alias", None) is None:
+        variable: WorkLocal[Any] = entry.override
+        return variable
+    return _variable(*config._get_alias_module_and_name(entry))
+
+
+def apply_patch(config: Any, changes: dict[str, Any]) -> Callable[[], None]:
+    """Change a config, until the result is called."""
+    prior = {key: config.__getattr__(key) for key in changes}
+    variables = {key: _variable(config, key) for key in changes}
+    close = open_block({var: var.get() for var in variables.values() if var})
+
+    def undo() -> None:
+        close()
+        config._is_dirty = True
+        for key, var in variables.items():
+            if var is None:
+                config.__setattr__(key, prior[key])
+
+    for key, value in changes.items():
+        config.__setattr__(key, value)
+    return undo
+
+
+def distrust_hash(config: Any) -> None:
+    """Threads share the cached hash, but not their values while a patch is open."""
+    if any(entry.override.holders for entry in config._config.values()):
+        config._is_dirty = True

@@ -1,0 +1,56 @@
+"""
+Replace a method of a class for the current turn only. See Note [The compile lock].
+
+Other threads go on getting the very function that they got before, so their eager
+calls are not diverted and their Dynamo guards on it still pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, TYPE_CHECKING
+
+from torch.utils._compile_lock import in_compile_turn
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+class _TurnMethod:
+    def __init__(self, in_turn: Any, outside: Any) -> None:
+        self.in_turn, self.outside = in_turn, outside
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = self.in_turn if in_compile_turn() else self.outside
+        bind = getattr(type(method), "__get__", None)
+        return method if bind is None else bind(method, instance, owner)
+
+
+# Not read back from the class: traced code may have assigned the method in between.
+_installed: dict[tuple[type, str], _TurnMethod] = {}
+
+
+def set_method_for_turn(cls: Any, name: str, method: Any) -> None:
+    """Like setattr. Once the old method has been set back, the class is as it was."""
+    if isinstance(cls, type) and in_compile_turn():
+        prior = _installed.pop((cls, name), None)
+        outside = getattr(cls, name) if prior is None else prior.outside
+        if method is not outside:
+            method = _installed[cls, name] = _TurnMethod(method, outside)
+    setattr(cls, name, method)
+
+
+@contextlib.contextmanager
+def turn_methods_removed() -> Iterator[None]:
+    """For Dynamo, which looks into a class's __dict__ and expects functions there."""
+    removed = dict(_installed)
+    _installed.clear()
+    for (cls, name), descriptor in removed.items():
+        setattr(cls, name, descriptor.outside)
+    try:
+        yield
+    finally:
+        _installed.update(removed)
+        for (cls, name), descriptor in removed.items():
+            setattr(cls, name, descriptor)

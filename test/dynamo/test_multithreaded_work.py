@@ -1,0 +1,163 @@
+# Owner(s): ["module: dynamo"]
+
+import contextvars
+import pickle
+import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+from device_test_utils import needs_devices
+from thread_test_utils import (
+    CountingBackend,
+    Gate,
+    in_pool,
+    in_started_thread,
+    in_thread,
+    on_autograd_thread,
+    ThreadTestCase,
+)
+
+import torch
+import torch._inductor.config
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode, TorchDispatchMode
+
+
+class WorkLocalTests(ThreadTestCase):
+    def setUp(self):
+        super().setUp()
+        from torch._work_local import WorkLocal
+
+        self.var = WorkLocal("default")
+
+    def test_value_stays_out_of_unrelated_threads(self):
+        with self.var.block("mine"):
+            context = contextvars.copy_context()
+            self.assertEqual(in_thread(lambda: context.run(self.var.get)), "default")
+            self.assertEqual(self.var.get(), "mine")
+
+    def test_value_follows_the_work(self):
+        for elsewhere in (in_started_thread, in_pool, on_autograd_thread):
+            with self.var.block("mine"):
+                self.assertEqual(elsewhere(self.var.get), "mine")
+                self.assertEqual(in_pool(lambda: elsewhere(self.var.get)), "mine")  # noqa: B023
+            self.assertEqual(elsewhere(self.var.get), "default")
+        self.assertFalse(self.var.holders)
+
+    @needs_devices(1)
+    def test_value_reaches_device_thread(self, devices):
+        seen = []
+        leaf = torch.ones((), device=devices[0], requires_grad=True)
+        leaf.register_hook(
+            lambda _: seen.extend([self.var.get(), threading.get_ident()])
+        )
+        with self.var.block("mine"):
+            (leaf * 2).backward()
+        self.assertEqual(seen[0], "mine")
+        self.assertNotEqual(seen[1], threading.get_ident())
+
+    def test_value_ends_for_work_that_goes_on(self):
+        ended = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            with self.var.block("mine"):
+                later = pool.submit(lambda: ended.wait() and self.var.get())
+            ended.set()
+            self.assertEqual(later.result(), "default")
+
+    def test_worker_has_the_value_of_each_call(self):
+        with ThreadPoolExecutor(1) as pool, self.var.block("mine"):
+            self.assertEqual(pool.submit(self.var.get).result(), "mine")
+            self.assertEqual(in_thread(pool.submit(int).result), 0)
+            others = in_thread(lambda: pool.submit(self.var.get))
+            self.assertEqual(others.result(), "default")
+
+    def test_blocks_can_end_in_any_order(self):
+        first, second = self.var.block(1), self.var.block(2)
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        self.assertEqual(self.var.get(), 2)
+        second.__exit__(None, None, None)
+        self.assertEqual(self.var.get(), "default")
+
+    def test_value_that_is_set_back_after_its_block_does_not_stay(self):
+        changed, ended = threading.Event(), threading.Event()
+
+        def save_and_restore():
+            saved = self.var.get()
+            self.var.set("temporary")
+            changed.set()
+            ended.wait()
+            self.var.set(saved)
+            return self.var.get()
+
+        with ThreadPoolExecutor(1) as pool:
+            with self.var.block("mine"):
+                later = pool.submit(save_and_restore)
+                changed.wait()
+            ended.set()
+            self.assertEqual(later.result(), "default")
+        self.assertFalse(self.var.holders)
+
+    def test_assign_is_process_wide_outside_a_block(self):
+        with self.var.block("mine"):
+            self.var.assign("still mine")
+            self.assertEqual(in_thread(self.var.get), "default")
+        self.var.assign("shared")
+        self.assertEqual(in_thread(self.var.get), "shared")
+
+    def test_backward_does_not_leak_or_steal_a_reference(self):
+        value = object()
+        references = sys.getrefcount(value)
+        with self.var.block(value):
+            for _ in range(3):
+                on_autograd_thread(lambda: None)
+        self.assertEqual(sys.getrefcount(value), references)
+
+    def test_modules_can_be_pickled_and_imported_from(self):
+        def fn(x):
+            from torch.compiler import is_compiling
+            from torch.fx._symbolic_trace import is_fx_tracing
+
+            return x + 1 if is_compiling() and not is_fx_tracing() else x
+
+        compiled = torch.compile(fn, backend="eager", fullgraph=True)
+        self.assertEqual(compiled(torch.zeros(2)), torch.ones(2))
+        if type(torch.compiler) is not types.ModuleType:
+            self.assertIs(pickle.loads(pickle.dumps(torch.compiler)), torch.compiler)
+
+
+class DispatchModeFlagTests(ThreadTestCase):
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    def hold_in_mode(self, gate):
+        with self.Mode():
+            gate.hold()
+
+    def test_other_threads_mode_does_not_stop_a_compile(self):
+        gate, backend = Gate(), CountingBackend()
+        compiled = torch.compile(lambda x: x.sin(), backend=backend)
+
+        def call():
+            self.assertFalse(is_in_torch_dispatch_mode(), "the flag leaked")
+            compiled(torch.ones(4))
+
+        self.during(lambda: self.hold_in_mode(gate), gate, call)
+        self.assertEqual(backend.runs, 1)
+
+    def test_modes_can_overlap(self):
+        a, b = Gate(), Gate()
+        self.crossed(lambda: self.hold_in_mode(a), a, lambda: self.hold_in_mode(b), b)
+        self.assertFalse(is_in_torch_dispatch_mode(), "the flag leaked")
+
+    def test_flag_follows_backward(self):
+        with self.Mode():
+            self.assertTrue(on_autograd_thread(is_in_torch_dispatch_mode))
+
+
+if __name__ == "__main__":
+    from torch._dynamo.test_case import run_tests
+
+    run_tests()
