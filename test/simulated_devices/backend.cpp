@@ -257,6 +257,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
         "view_as_complex", "view_as_real"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<run_in_place>());
   }
+  // Their out= forms resize the output and back, which warns if it is only a copy.
+  for (const char* name : {"mse_loss", "smooth_l1_loss"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_copies>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
