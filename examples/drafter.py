@@ -2,7 +2,7 @@
 """Train a speculative-decoding drafter in each of three threads, then check them serially.
 
 Each thread starts once the one before it is warm, and the context length keeps changing, so
-some thread is always compiling while the others train. With GPUs, each thread takes its own.
+some thread is always compiling while the others train. With several devices, each takes its own.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
+from devices import add_device_option, check_device, open_devices
 from tally import Tally, configure_compiler
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -31,13 +32,16 @@ class Job:
     drafted: int = 32  # Tokens per sequence.
     context_lengths: tuple[int, ...] = (32, 64, 96)
     backend: str = "aot_eager"
+    head_width: int = HEAD_WIDTH
+    dtype: torch.dtype = torch.float32
 
 
 class Drafter(nn.Module):
     """One layer that predicts blocks of tokens from the hidden states of a target model."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, head_width: int = HEAD_WIDTH) -> None:
         super().__init__()
+        self.head_width = head_width
         self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
@@ -45,7 +49,7 @@ class Drafter(nn.Module):
 
     def project(self, context: Tensor, draft: Tensor) -> list[Tensor]:
         parts = self.query(draft), *self.key_value(torch.cat([context, draft], 1)).chunk(2, -1)
-        return [x.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2).contiguous() for x in parts]
+        return [x.unflatten(-1, (-1, self.head_width)).transpose(1, 2).contiguous() for x in parts]
 
     def forward(self, draft: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         hidden = draft + attended.transpose(1, 2).flatten(2)
@@ -57,11 +61,11 @@ class Drafter(nn.Module):
 class Trainer:
     """Steps of training that depend on nothing but the model and their number."""
 
-    def __init__(self, index: int, model: Drafter, job: Job, tally: Tally) -> None:
-        gpus = torch.cuda.device_count()
-        self.device = torch.device("cuda", index % gpus) if gpus else torch.device("cpu")
-        self.index, self.job, self.tally = index, job, tally
-        self.model = copy.deepcopy(model).to(self.device)
+    def __init__(
+        self, index: int, model: Drafter, job: Job, tally: Tally, device: torch.device
+    ) -> None:
+        self.index, self.job, self.tally, self.device = index, job, tally, device
+        self.model = copy.deepcopy(model).to(device, job.dtype)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05)
         self.attend = tally.compile(flex_attention, job.backend)
         self.predict = tally.compile(self.model, job.backend)
@@ -69,13 +73,14 @@ class Trainer:
     def step(self, number: int, *, learn: bool = True, eager_attention: bool = False) -> Tensor:
         job = self.job
         length = job.context_lengths[(self.index + number // 2) % len(job.context_lengths)]
-        generator = torch.Generator().manual_seed(1000 * self.index + number)
-        data = torch.randn(
-            job.batch, length + 2 * job.drafted, self.model.query.in_features, generator=generator
-        )
+        torch.get_device_module(self.device).set_device(self.device)
+        generator = torch.Generator(self.device).manual_seed(1000 * self.index + number)
+        width = self.model.query.in_features
         context, draft, wanted = (
-            part.contiguous()
-            for part in data.to(self.device).split([length, job.drafted, job.drafted], 1)
+            torch.randn(
+                job.batch, tokens, width, generator=generator, device=self.device, dtype=job.dtype
+            )
+            for tokens in (length, job.drafted, job.drafted)
         )
         first_draft = torch.tensor(length, device=self.device)
 
@@ -86,7 +91,7 @@ class Trainer:
             context_or_own_block, None, None, job.drafted, length + job.drafted, str(self.device)
         )
         # flex_attention has no backward on a CPU.
-        with torch.set_grad_enabled(learn and self.device.type == "cuda"):
+        with torch.set_grad_enabled(learn and self.device.type != "cpu"):
             attend = flex_attention if eager_attention else self.attend
             attended = attend(*self.model.project(context, draft), block_mask=mask)
         predicted, dropped = self.predict(draft, attended)
@@ -140,23 +145,36 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=3)
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--backend", choices=["aot_eager", "inductor"], default="aot_eager")
+    parser.add_argument(
+        "--no-serial-run",
+        action="store_true",
+        help="take half the time, and do not look for mismatches or extra graphs",
+    )
+    add_device_option(parser)
     args = parser.parse_args()
+    if min(args.threads, args.steps) < 1:
+        parser.error("--threads and --steps must be at least 1")
+    check_device(parser, args.device, args.backend)
     configure_compiler()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    devices = open_devices(args.device, args.threads)
     job = Job(backend=args.backend)
     # Neighbours differ in width, and so compile their own graphs. The rest share them.
     models = [Drafter(job.width + HEAD_WIDTH * (i % 2)) for i in range(args.threads)]
 
     threaded, serial = Tally(), Tally()
-    trainers = [Trainer(i, model, job, threaded) for i, model in enumerate(models)]
+    trainers = [Trainer(i, model, job, threaded, devices[i]) for i, model in enumerate(models)]
     losses = train_in_threads(trainers, args.steps)
+    details = {"device": args.device, "devices": len(set(devices)), "backend": args.backend}
+    if args.no_serial_run:
+        threaded.report({**details, "mismatches": None, "extra_graphs": None})
     torch.compiler.reset()
     for i, model in enumerate(models):
-        expected = train(Trainer(i, model, job, serial), args.steps, threading.Event())
+        trainer = Trainer(i, model, job, serial, devices[i])
+        expected = train(trainer, args.steps, threading.Event())
         threaded.compare(torch.stack(losses[i]), torch.stack(expected))
     threaded.add_serial_run(serial)
-    threaded.report({"device": trainers[0].device.type, "backend": args.backend})
+    threaded.report(details)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Mix compiling, tracing, exporting and eager work on 2 to 32 threads, and check every result.
 
+Backends fail, graphs are unpickled, and signals interrupt the main thread as it waits its turn.
 The seed decides the number of threads in each round and what each does. The interpreter
 switches threads far more often than usual. A round that hangs prints all stacks and exits.
 """
@@ -10,12 +11,19 @@ from __future__ import annotations
 import argparse
 import faulthandler
 import math
+import pickle
 import random
+import signal
 import sys
+import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+from typing import Any, NoReturn
 
 import torch
+from devices import add_device_option, check_device, open_devices
 from tally import Tally, configure_compiler
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -45,12 +53,63 @@ def with_graph_break(x: Tensor) -> Tensor:
     return x.cos()
 
 
+def failing_backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> NoReturn:
+    raise ZeroDivisionError
+
+
+class Interrupt(BaseException):
+    """Like KeyboardInterrupt."""
+
+
+def interrupt_a_waiting_call(tally: Tally, x: Tensor) -> None:
+    """Signal the main thread's first call while it waits for another thread's compile."""
+    compiling, waiting, over = (threading.Event() for _ in range(3))
+    main_thread = threading.get_ident()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        # Only inside the callback: PyTorch's wrapper around it can lose its own state this way.
+        stack = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
+        if not waiting.is_set() and "torch._dynamo.convert_frame" in stack:
+            waiting.set()
+            raise Interrupt
+
+    def signalling_backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
+        compiling.set()
+        while not waiting.is_set() and not over.wait(0.002):
+            signal.pthread_kill(main_thread, signal.SIGUSR1)
+        return gm.forward
+
+    def compile_first() -> Tensor:
+        try:
+            result: Tensor = torch.compile(lambda x: x - 1, backend=signalling_backend)(x)
+            return result
+        finally:
+            compiling.set()
+
+    signal.signal(signal.SIGUSR1, torch.compiler.disable(handle))
+    interrupted = torch.compile(lambda x: x + 1, backend="eager")
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(compile_first)
+        compiling.wait()
+        try:
+            interrupted(x)
+        except Interrupt:
+            tally.add("interrupts")
+        finally:
+            over.set()
+        tally.compare(first.result(), x - 1)
+        # Another thread, which would hang if the main thread had kept the lock.
+        tally.compare(pool.submit(interrupted, x).result(), x + 1)
+
+
 class Round:
     """Compiled functions that the threads of one round share. Each action takes an input."""
 
-    def __init__(self, tally: Tally) -> None:
-        self.tally = tally
-        self.shared = Net()
+    def __init__(self, tally: Tally, device: torch.device, strict_exports: bool) -> None:
+        self.tally, self.device, self.strict_exports = tally, device, strict_exports
+        self.shared = Net().to(device)
+        self.pickled = pickle.dumps(torch.fx.symbolic_trace(torch.nn.Tanh()))
+        self.failing = torch.compile(lambda x: x.tan(), backend=failing_backend, dynamic=False)
         self.inference = tally.compile(lambda x: self.shared(x), "aot_eager")
         self.training = tally.compile(lambda x: x.sin().sum(), "aot_eager")
         self.broken = tally.compile(with_graph_break, "eager")
@@ -68,7 +127,7 @@ class Round:
 
     def eager(self, x: Tensor) -> None:
         self.tally.compare(self.shared(x), formula(self.shared, x))
-        self.tally.add_mask(nn.functional.dropout(torch.ones(256)))
+        self.tally.add_mask(nn.functional.dropout(x.new_ones(256)))
         self.tally.add_mask(torch.tensor([random.getrandbits(1) for _ in range(256)]))
         leaked = torch.compiler.is_compiling() or torch._dynamo.config.verbose
         self.tally.add("mismatches", leaked or type(math.pow(2, 3)) is not float)
@@ -85,11 +144,28 @@ class Round:
     def make_fx(self, x: Tensor) -> None:
         self.tally.compare(make_fx(lambda x: x.exp() + 1)(x)(x), x.exp() + 1)
 
-    def export(self, x: Tensor) -> None:
+    def export(self, x: Tensor, strict: bool = False) -> None:
         # Export swaps a model's weights for fake ones, so it needs a model of its own.
-        model = Net()
-        program = torch.export.export(model, (x,), strict=False)
+        model = Net().to(self.device)
+        program = torch.export.export(model, (x,), strict=strict)
         self.tally.compare(program.module()(x), formula(model, x))
+
+    def strict_export(self, x: Tensor) -> None:
+        self.tally.add("strict_exports")
+        self.export(x, strict=True)
+
+    def unpickle(self, x: Tensor) -> None:
+        self.tally.compare(pickle.loads(self.pickled)(x), x.tanh())
+        self.tally.add("unpickled")
+
+    def fail_to_compile(self, x: Tensor) -> None:
+        try:
+            self.failing(x)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            self.tally.add("mismatches", type(error.inner_exception) is not ZeroDivisionError)
+            self.tally.add("failed_backends")
+        else:
+            self.tally.add("mismatches")
 
     def work(self, seed: int, actions: int) -> None:
         choices = random.Random(seed)
@@ -102,10 +178,13 @@ class Round:
             self.symbolic_trace: 2,
             self.make_fx: 1,
             self.export: 0.5,
+            self.strict_export: 0.5 if self.strict_exports else 0,
+            self.unpickle: 1,
+            self.fail_to_compile: 0.5,
         }
         for action in choices.choices(list(weights), list(weights.values()), k=actions):
             with self.tally.catching():
-                action(torch.randn(choices.choice((2, 3, 5)), WIDTH))
+                action(torch.randn(choices.choice((2, 3, 5)), WIDTH, device=self.device))
             self.tally.add("actions")
 
 
@@ -119,12 +198,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=15)
     parser.add_argument("--seed", type=int, default=0)
+    add_device_option(parser, default="cpu")
     args = parser.parse_args()
+    check_device(parser, args.device)
+    (device,) = open_devices(args.device, 1, args.seed)
     configure_compiler()
     torch.set_num_threads(1)
     tally, choices = Tally(), random.Random(args.seed)
     # One of everything first, for the patches and settings that PyTorch makes only once.
-    Round(tally).work(0, 100)
+    first, x = Round(tally, device, strict_exports=False), torch.ones(2, WIDTH, device=device)
+    first.work(0, 100)
+    for rare_action in (first.strict_export, first.unpickle, first.fail_to_compile):
+        rare_action(x)
     before = shared_state()
     sys.setswitchinterval(1e-5)
     deadline = time.monotonic() + args.seconds
@@ -133,14 +218,21 @@ def main() -> None:
         torch.compiler.reset()
         threads, graphs = choices.choice((2, 3, 4, 8, 16, 32)), tally.counts["graphs"]
         seeds = [choices.getrandbits(32) for _ in range(threads)]
+        # A strict export can reset Dynamo, so every second round has none and counts exactly.
+        work = Round(tally, device, strict_exports=tally.counts["rounds"] % 2 == 0).work
+        exports = tally.counts["strict_exports"]
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(Round(tally).work, seeds, [256 // threads] * threads))
+            running = pool.map(work, seeds, [256 // threads] * threads)
+            with tally.catching():
+                interrupt_a_waiting_call(tally, x)
+            list(running)
         # Three shapes, each with one graph for inference, one for training and two for the break.
-        tally.add("extra_graphs", max(0, tally.counts["graphs"] - graphs - 12))
+        allowed = 12 * (1 + tally.counts["strict_exports"] - exports)
+        tally.add("extra_graphs", max(0, tally.counts["graphs"] - graphs - allowed))
         tally.add("mismatches", shared_state() != before)
         tally.add("rounds")
     faulthandler.cancel_dump_traceback_later()
-    tally.report({"seed": args.seed})
+    tally.report({"seed": args.seed, "device": args.device})
 
 
 if __name__ == "__main__":

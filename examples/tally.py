@@ -20,10 +20,15 @@ FAULTS = ("errors", "mismatches", "repeated_masks", "uncompiled_calls", "extra_g
 
 
 def configure_compiler() -> None:
-    """Allow a graph per shape, and make every compile a real one: cache hits hide races."""
-    torch._dynamo.config.cache_size_limit = 64
+    """Make every compile a real one: cache hits hide races."""
     torch._inductor.config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
+
+
+class _ThreadState(threading.local):
+    ran_graph = False
+    misses_count_as = "uncompiled_calls"
+    graphs = 0
 
 
 class Tally:
@@ -32,8 +37,8 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self._masks: set[bytes] = set()
-        self._thread = threading.local()
+        self.masks: set[bytes] = set()
+        self._thread = _ThreadState()
         self._backends: dict[str, Callable[..., Any]] = {}
 
     def add(self, name: str, amount: int = 1) -> None:
@@ -44,8 +49,8 @@ class Tally:
         """Record a dropout mask that is too long to come up twice by chance."""
         mask = bytes((dropped != 0).flatten().tolist())
         with self._lock:
-            self.counts["repeated_masks"] += mask in self._masks
-            self._masks.add(mask)
+            self.counts["repeated_masks"] += mask in self.masks
+            self.masks.add(mask)
 
     def compare(self, got: torch.Tensor, expected: torch.Tensor) -> None:
         self.add("mismatches", not torch.allclose(got, expected, rtol=1e-3, atol=1e-4))
@@ -60,6 +65,16 @@ class Tally:
             if self.counts["errors"] <= 3:
                 traceback.print_exc()
 
+    @contextmanager
+    def never_compiling(self) -> Iterator[None]:
+        """In this block a call may run uncompiled, and it is a compile that is the fault."""
+        self._thread.misses_count_as, graphs = "eager_calls", self._thread.graphs
+        try:
+            yield
+        finally:
+            del self._thread.misses_count_as
+            self.add("waits", self._thread.graphs - graphs)
+
     def compile(self, fn: Callable[..., Any], backend: str, **options: Any) -> Callable[..., Any]:
         """torch.compile, counting its graphs and the calls in which none of them ran."""
         with self._lock:
@@ -70,7 +85,7 @@ class Tally:
         def call(*args: Any, **kwargs: Any) -> Any:
             self._thread.ran_graph = False
             result = compiled(*args, **kwargs)
-            self.add("uncompiled_calls", not self._thread.ran_graph)
+            self.add(self._thread.misses_count_as, not self._thread.ran_graph)
             return result
 
         return call
@@ -79,6 +94,7 @@ class Tally:
         def backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
             graph = torch._dynamo.lookup_backend(name)(gm, example_inputs)
             self.add("graphs")
+            self._thread.graphs += 1
 
             def run(*args: Any) -> Any:
                 self._thread.ran_graph = True
@@ -96,7 +112,7 @@ class Tally:
     def report(self, details: Mapping[str, object]) -> NoReturn:
         """Print the result as one line of JSON, and exit 0 only if nothing went wrong."""
         faults = {name: self.counts[name] for name in FAULTS}
-        ok = not any(faults.values())
+        ok = not any(faults.values()) and not self.counts["waits"]
         print(
             json.dumps({"ok": ok, "torch": torch.__version__, **self.counts, **faults, **details})
         )

@@ -35,7 +35,16 @@ def run_example(name, *args):
 
 class DrafterTests(unittest.TestCase):
     def test_three_threads(self):
-        run_example("drafter.py")
+        run_example("drafter.py", "--device", "cpu", "--steps", "3")
+
+    def test_three_simulated_devices(self):
+        result = run_example("drafter.py", "--device", "sim", "--no-serial-run")
+        # Nine of them are flex_attention's, which is one more than the limit.
+        assert (result["devices"], result["graphs"]) == (3, 15)
+
+    @slow
+    def test_three_simulated_devices_against_a_serial_run(self):
+        assert run_example("drafter.py", "--device", "sim")["mismatches"] == 0
 
     @slow
     def test_three_threads_with_inductor(self):
@@ -62,7 +71,24 @@ class BurstServerTests(unittest.TestCase):
         run_example("llama_server.py", "burst", "--backend", "inductor")
 
 
+@needs_transformers
+class NoWaitServerTests(unittest.TestCase):
+    def check(self, *args):
+        result = run_example("llama_server.py", "no-wait", *args)
+        assert result["waits"] == 0 and result["eager_calls"] > 0
+        return result
+
+    def test_first_and_later_shapes(self):
+        assert self.check("--shapes", "1")["graphs"] == 2
+
+    @slow
+    def test_with_inductor(self):
+        self.check("--backend", "inductor")
+
+
 class StressTests(unittest.TestCase):
     def test_mixed_work(self):
-        seconds = os.environ.get("THREADFIX_STRESS_SECONDS", "10")
-        assert run_example("stress.py", "--seconds", seconds)["rounds"] > 0
+        seconds = os.environ.get("THREADFIX_STRESS_SECONDS", "5")
+        result = run_example("stress.py", "--seconds", seconds)
+        done = "rounds", "strict_exports", "unpickled", "failed_backends", "interrupts"
+        assert all(result[name] > 0 for name in done)
