@@ -6,6 +6,7 @@ milliseconds apart, under the same load. The argument is the core to measure on.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -17,15 +18,15 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from calls import CASES
 
 CALLS = 2000
 THREADS = 8
 
 
-def time_per_call(fn: Callable[[torch.Tensor], object]) -> Callable[[], float]:
-    x = torch.ones(8)
-    fn(x)
-    return lambda: timeit.timeit(lambda: fn(x), timer=time.thread_time, number=CALLS) / CALLS
+def time_per_call(name: str) -> float:
+    with CASES[name]() as call:
+        return timeit.timeit(call, timer=time.thread_time, number=CALLS) / CALLS
 
 
 def cold_compile() -> float:
@@ -80,11 +81,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch._functorch.config.enable_autograd_cache = False
     measures: dict[str, Callable[[], float]] = {
-        "warm_call": time_per_call(torch.compile(lambda x: x + 1, backend="eager")),
-        "warm_call_static": time_per_call(
-            torch.compile(lambda x: x + 2, backend="eager", dynamic=False)
-        ),
-        "eager_module_call": time_per_call(torch.nn.Linear(8, 8)),
+        **{name: functools.partial(time_per_call, name) for name in CASES},
         "cold_compile": cold_compile,
         "graphs_for_one_thread": lambda: graphs_for(1),
         "graphs_for_eight_threads": lambda: graphs_for(THREADS),

@@ -1,7 +1,8 @@
 """One configuration of the drafter benchmark. Prints its figures as JSON.
 
 The first worker warms up and trains while the others compile, which gives the longest stall.
-Then all of them train for a fixed time, which gives the throughput.
+Then all of them train for a fixed time, which gives the throughput. With --cold-start they
+start together instead, and each takes one step.
 """
 
 from __future__ import annotations
@@ -9,41 +10,68 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import queue
 import sys
 import threading
 import time
+import traceback
 from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from compiler_waits import CompilerWaits
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-from drafter import HEAD_WIDTH, Drafter, Job, Trainer
+from devices import add_device_option, check_device, open_devices
+from drafter import Drafter, Job, Trainer
 from tally import Tally, configure_compiler
 
 WORKERS = 3
 WARM_UP_LIMIT = 120  # Seconds. Stock threads can fail for good.
-JOB = Job(width=512, batch=4, drafted=128, context_lengths=(256,))
+PATIENCE = 900  # Seconds for a worker's compiles, after which it is taken to hang.
+SIZES = {
+    "toy": Job(context_lengths=(32,)),
+    "small": Job(width=512, batch=4, drafted=128, context_lengths=(256,)),
+    "card": Job(
+        width=4096, drafted=2048, context_lengths=(4096,), head_width=128, dtype=torch.bfloat16
+    ),
+}
+# For the size "card", from the shapes of its tensors, with room for the allocator to spare.
+BYTES_PER_WORKER, BYTES_PER_SEQUENCE = 2.5e9, 1.6e9
 
 
-def set_up(setup: str) -> None:
+def job_for(args: argparse.Namespace) -> Job:
+    job = replace(SIZES[args.size], backend=args.backend)
+    if args.size == "card":
+        gpus = min(WORKERS, torch.cuda.device_count())
+        memory = min(torch.cuda.get_device_properties(i).total_memory for i in range(gpus))
+        share = memory / math.ceil(WORKERS / gpus)
+        job = replace(job, batch=max(1, int((share - BYTES_PER_WORKER) / BYTES_PER_SEQUENCE)))
+    return job
+
+
+def set_up(args: argparse.Namespace, seed: int = 0) -> tuple[list[torch.device], CompilerWaits]:
+    """What each process does once."""
+    devices = open_devices(args.device, WORKERS, seed)
     configure_compiler()
     torch.set_num_threads(1)
-    if setup == "force-compile":
+    if args.setup == "force-compile":
         torch._dynamo.config.force_compile_during_fx_trace = True
     # Stock 2.10 and 2.11 would crash as a thread exits, which is not what this measures.
     getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()
+    return devices, CompilerWaits()
 
 
 class Worker:
-    def __init__(self, index: int, lock: Any) -> None:
-        self.tally, self.lock = Tally(), lock
-        job = JOB if not torch.cuda.is_available() else Job(**{**vars(JOB), "backend": "inductor"})
-        self.trainer = Trainer(index, Drafter(job.width + index * HEAD_WIDTH), job, self.tally)
+    def __init__(self, index: int, job: Job, device: torch.device, lock: Any) -> None:
+        self.tally, self.job, self.lock = Tally(), job, lock
+        model = Drafter(job.width + index * job.head_width, job.head_width)
+        self.trainer = Trainer(index, model, job, self.tally, device)
 
     def step(self) -> bool:
         with self.tally.catching(), self.lock:
@@ -72,53 +100,101 @@ class Worker:
         start, steps = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             steps += self.step()
-        return steps * JOB.batch * JOB.drafted / (time.perf_counter() - start)
+        return steps * self.job.batch * self.job.drafted / (time.perf_counter() - start)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Made by threading or by multiprocessing."""
+
+    lock: Any
+    warm: list[Any]
+    ready: Any
+    results: Any
 
 
 def work(
-    index: int, args: argparse.Namespace, lock: Any, warm: list[Any], ready: Any, results: Any
+    index: int,
+    args: argparse.Namespace,
+    shared: Shared,
+    process: tuple[list[torch.device], CompilerWaits] | None,
 ) -> None:
+    try:
+        devices, waits = process or set_up(args, seed=index)
+        job, lock = job_for(args), shared.lock or contextlib.nullcontext()
+        worker, figures = Worker(index, job, devices[index], lock), {}
+        shared.ready.wait()
+        if args.cold_start:
+            start = time.perf_counter()
+            worker.warm_up()
+            figures["first_step_s"] = time.perf_counter() - start
+            figures["compiler_wait_s"] = waits.seconds
+        else:
+            if index:
+                shared.warm[0].wait()
+            worker.warm_up()
+            shared.warm[index].set()
+            figures["stall"] = 0.0 if index else worker.longest_step_until(shared.warm)
+            shared.ready.wait()
+            figures["speed"] = worker.tokens_per_second(args.seconds)
+        shared.results.put((figures, worker.tally.counts, worker.tally.masks))
+    except Exception:
+        shared.results.put(traceback.format_exc())
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("setup", choices=["threads", "force-compile", "one-lock", "processes"])
+    length = parser.add_mutually_exclusive_group(required=True)
+    length.add_argument("--seconds", type=float)
+    length.add_argument("--cold-start", action="store_true", help="with Inductor")
+    parser.add_argument("--size", choices=SIZES, default="small")
+    add_device_option(parser)
+    args = parser.parse_args()
+    args.backend = "inductor" if args.cold_start or args.device == "cuda" else "aot_eager"
+    check_device(parser, args.device, args.backend)
+    if args.size == "card" and args.device != "cuda":
+        parser.error("--size card needs --device cuda")
+    return args
+
+
+def run_workers(args: argparse.Namespace) -> list[Any]:
+    tools: Any = multiprocessing.get_context("spawn")
     if args.setup == "processes":
-        set_up(args.setup)
-    worker = Worker(index, lock or contextlib.nullcontext())
-    ready.wait()
-    if index:
-        warm[0].wait()
-    worker.warm_up()
-    warm[index].set()
-    stall = 0.0 if index else worker.longest_step_until(warm)
-    ready.wait()
-    speed = worker.tokens_per_second(args.seconds)
-    results.put((speed, stall, worker.tally.counts))
+        start, results, process = tools.Process, tools.Queue(), None
+    else:
+        tools, start, results, process = threading, threading.Thread, queue.Queue(), set_up(args)
+    lock = threading.Lock() if args.setup == "one-lock" else None
+    shared = Shared(lock, [tools.Event() for _ in range(WORKERS)], tools.Barrier(WORKERS), results)
+    for index in range(WORKERS):
+        start(target=work, args=(index, args, shared, process), daemon=True).start()
+    rows = []
+    for _ in range(WORKERS):
+        rows.append(results.get(timeout=PATIENCE + (args.seconds or 0)))
+        if isinstance(rows[-1], str):
+            sys.exit(f"error: a worker failed:\n{rows[-1]}")
+    return rows
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("setup", choices=["threads", "force-compile", "one-lock", "processes"])
-    parser.add_argument("--seconds", type=float, required=True)
-    args = parser.parse_args()
-    tools: Any = multiprocessing.get_context("spawn")
-    if args.setup == "processes":
-        start, results = tools.Process, tools.Queue()
+    args = parse_arguments()
+    figures, tallies, masks = zip(*run_workers(args), strict=True)
+    counts = sum(tallies, Counter[str]())
+    # Each worker has counted its own repeats. These are between workers.
+    counts["repeated_masks"] += sum(map(len, masks)) - len(set().union(*masks))
+    faults = {name: counts[name] for name in ("errors", "uncompiled_calls", "repeated_masks")}
+    result: dict[str, float] = {"failures": sum(faults.values()), "graphs": counts["graphs"]}
+    if args.cold_start:
+        elapsed = max(row["first_step_s"] for row in figures)
+        # Each is its process's total so far, so this is the process that waited longest.
+        waited = max(row["compiler_wait_s"] for row in figures)
+        result.update(seconds=round(elapsed, 1), compiler_share=round(waited / elapsed, 2))
     else:
-        set_up(args.setup)
-        tools, start, results = threading, threading.Thread, queue.Queue()
-    lock = threading.Lock() if args.setup == "one-lock" else None
-    shared = lock, [tools.Event() for _ in range(WORKERS)], tools.Barrier(WORKERS), results
-    workers = [start(target=work, args=(i, args, *shared), daemon=True) for i in range(WORKERS)]
-    for worker in workers:
-        worker.start()
-    rows = [results.get(timeout=3 * WARM_UP_LIMIT + args.seconds) for _ in workers]
-    for worker in workers:
-        worker.join()
-    counts = sum((row[2] for row in rows), Counter[str]())
-    figures = {
-        "tokens_per_second": round(sum(row[0] for row in rows)),
-        "failures": counts["errors"] + counts["uncompiled_calls"] + counts["repeated_masks"],
-        "graphs": counts["graphs"],
-        "longest_stall_s": round(max(row[1] for row in rows), 2),
-    }
-    print(json.dumps(figures), flush=True)
+        result["tokens_per_second"] = round(sum(row["speed"] for row in figures))
+        result["longest_stall_s"] = round(max(row["stall"] for row in figures), 2)
+    print(json.dumps({**result, **faults}), flush=True)
+    for process in multiprocessing.active_children():
+        process.join()
     # Stock's threads can leave the compiler in no state to shut down.
     os._exit(0)
 
