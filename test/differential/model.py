@@ -7,7 +7,8 @@ block lasts until the block ends, and any other is for the whole process.
 
 From 2.12 config belongs to a contextvars Context, as on stock: a task starts with a copy,
 and an assignment stays in its context, though the main thread's also reaches threads
-with no value of their own. Stances keep the first rule.
+with no value of their own. So one in a thread or a pool outlasts a block that was only
+handed on to it. Stances keep the first rule.
 
 A read gives a set, since in a few corners the rule allows either of two values.
 """
@@ -30,7 +31,7 @@ class View:
 
     block: Block
     values: set
-    parent: "View | None" = None  # The view of whoever handed the work on.
+    handed_on: bool = False  # From another thread.
     afterwards: str = "lost"  # Or "kept", by a task, or "either".
 
 
@@ -40,6 +41,8 @@ class Actor:
     shared: list  # Views under the first rule. Tasks have the main thread's list.
     own: list = field(default_factory=list)  # Views of its context.
     assigned: dict = field(default_factory=dict)  # In its context.
+    # Keys that it has assigned itself, and not an earlier call in the same worker.
+    assigned_now: set = field(default_factory=set)
     opened: list = field(default_factory=list)
 
     @property
@@ -73,11 +76,17 @@ class Model:
     def read(self, name, key):
         actor, allowed = self.actors[name], set()
         for view in self._views(actor, key):
+            if view.handed_on and key in actor.assigned_now:
+                continue
             allowed |= view.values
             if view.block.open or view.afterwards == "kept":
                 return allowed
         if key in actor.assigned:
-            return allowed | {actor.assigned[key]}
+            allowed.add(actor.assigned[key])
+            # What an earlier call assigned need not come back when a block ends.
+            yielded = any(v.handed_on and v.block.key == key for v in actor.own)
+            if key in actor.assigned_now or not yielded:
+                return allowed
         if self._by_context(key) and actor.on_main_thread:
             return allowed | {self.defaults[key]}
         return allowed | self.everywhere[key]
@@ -98,31 +107,30 @@ class Model:
 
     def assign(self, name, key, value):
         actor = self.actors[name]
-        if views := self._views(actor, key):
-            views[0].values = {value}
-            for view in (view for other in self.actors.values() for view in other.own):
-                if self._descends(view, views[0]):
-                    view.values = view.values | {value}
+        view = next(iter(self._views(actor, key)), None)
+        if view and not view.handed_on:
+            view.values = {value}
+            # Threads in that block may get it too, and all may if it has ended.
+            for other in (v for a in self.actors.values() for v in a.own):
+                if other.handed_on and other.block is view.block:
+                    other.values = other.values | {value}
+            if not view.block.open:
+                self.everywhere[key] |= {value}
         elif not self._by_context(key):
             self.everywhere[key] = {value}
         else:
             actor.assigned[key] = value
+            actor.assigned_now.add(key)
             if actor.kind == "main":
                 self.everywhere[key] = {value}
             elif actor.kind == "task":
                 self.everywhere[key] |= {value}
 
-    def _descends(self, view, ancestor):
-        while view := view.parent:
-            if view is ancestor:
-                return True
-        return False
-
     def start(self, parent_name, name, kind):
         parent = self.actors[parent_name]
         if kind == "task":
             own = [
-                replace(view, parent=None, afterwards="kept")
+                replace(view, afterwards="kept")
                 for view in parent.own
                 if view.block.open or view.afterwards == "kept"
             ]
@@ -130,7 +138,7 @@ class Model:
             return
         # to_thread is both an executor's call and a copy of the context.
         own = [
-            View(view.block, view.values, view, "lost" if plain else "either")
+            View(view.block, view.values, True, "lost" if plain else "either")
             for view in parent.own
             if view.block.open or view.afterwards != "lost"
             for plain in [kind != "to_thread" and view.afterwards == "lost"]

@@ -109,7 +109,15 @@ class Builder:
             self.model.end(actor)
 
     def _backward(self, actor, number, first, second):
-        self._emit(actor, "backward", 0 if self.nested else _pick((0, 65), first))
+        depth = 0 if self.nested else _pick((0, 65), first)
+        self._emit(actor, "backward", depth)
+        if (
+            depth
+        ):  # As on stock, autograd's own thread need not have its caller's context.
+            self.model.start(actor, "autograd", "thread")
+            for key, allowed in self.steps[-1].settings.items():
+                allowed |= self.model.read("autograd", key)
+            self.model.end("autograd")
 
     def _compile(self, actor, number, first, second):
         self._emit(actor, "compile", _pick(FUNCTIONS, first), _pick(BACKENDS, second))

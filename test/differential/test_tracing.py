@@ -9,9 +9,9 @@ def traced(outcomes):
 
 def differences(where, expected, patched):
     return [
-        f"{where}: {what[:100]}: {outcome[:100]} on stock, {patched[what][:300]} on patched"
+        f"{where}: {what[:100]}: {outcome[:100]} on stock, {got[:300]} on patched"
         for what, outcome in expected.items()
-        if patched[what] != outcome
+        if (got := patched.get(what, "not found")) != outcome
     ]
 
 
@@ -40,7 +40,12 @@ def test_functions_and_flags_of_touched_modules(warm_sides):
 
 
 def test_config_reads(warm_sides):
-    assert_traced_alike(warm_sides, warm_sides[0].ask("ask_tracing.configs"))
+    configs = warm_sides[0].ask("ask_tracing.configs")
+    stock, patched = ask_both(warm_sides, "ask_tracing.survey_all", configs)
+    assert any(map(traced, stock.values()))
+    fail_with(
+        [d for m in configs for d in differences(m, traced(stock[m]), patched[m])]
+    )
 
 
 def test_idioms(warm_sides):
