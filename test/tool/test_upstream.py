@@ -128,6 +128,19 @@ def test_one_commit_per_fix_each_with_its_tests(tool, root, clone):
     tool.refuses("upstream", "--out", "pr", saying="not an empty folder")
 
 
+def test_helpers_from_another_folder_land_beside_the_test(tool, root, clone):
+    (root / TESTS).with_name("helpers.py").write_text("from far_test_utils import mark\n")
+    far = root / "test/far"
+    far.mkdir()
+    (far / "far_test_utils.py").write_text("mark = Path(__file__).with_name('a.cpp').open\n")
+    for name in ("a.cpp", "unused.py"):
+        (far / name).write_text("\n")
+    tool.succeeds("upstream", "--out", "pr")
+    git(clone, "am", *sorted(Path.cwd().glob("pr/*.patch")))
+    beside = sorted(path.name for path in (clone / TESTS).parent.iterdir())
+    assert beside == ["a.cpp", "far_test_utils.py", "helpers.py", "test_threads.py"]
+
+
 def test_backport_has_only_that_releases_fixes(tool, root, tmp_path):
     wheel = make_wheel(tmp_path, "2.9.0")
     tool.succeeds("upstream", "--torch", "2.9", "--wheel", wheel, "--out", "pr")

@@ -1,6 +1,5 @@
 """Find the hunks between two versions of a file, and move them to a third."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
@@ -42,16 +41,19 @@ def fit(hunks: Sequence[Hunk], old: Lines, new: Lines) -> list[int] | None:
     A diff is not unique: a blank line may count before a block or after it. So two releases
     can share hunks although `diff` would give each its own.
     """
-    gained = Counter(line for hunk in hunks for line in hunk.added)
-    lost = Counter(line for hunk in hunks for line in hunk.removed)
-    if Counter(old) + gained != Counter(new) + lost:
+    if len(new) - len(old) != sum(len(hunk.added) - len(hunk.removed) for hunk in hunks):
         return None
     ways: dict[int, list[int]] = {0: []}  # By how much of `old` they have used.
     shift = 0
     for hunk in hunks:
         further = {}
+        lines, offset, first = (
+            (old, 0, hunk.removed[0]) if hunk.removed else (new, shift, hunk.added[0])
+        )
         for done, starts in ways.items():
-            for start in range(done + _common(old[done:], new[done + shift :]), done - 1, -1):
+            last = done + _common(old[done:], new[done + shift :])
+            reach = enumerate(lines[done + offset : last + offset + 1], start=done)
+            for start in reversed([start for start, line in reach if line == first]):
                 there = new[start + shift : start + shift + len(hunk.added)]
                 if there == hunk.added and hunk.is_at(old, start):
                     further[start + len(hunk.removed)] = [*starts, start]

@@ -15,7 +15,7 @@ from threadfix.manifest import Manifest, with_included
 from threadfix.repack import LABEL
 from threadfix.series import Series
 from threadfix.suite.regressions import RegressionClass
-from threadfix.upstream.slicing import sibling_modules, slice_tests
+from threadfix.upstream.slicing import helper_files, slice_tests
 from threadfix.wheel import TorchWheel
 
 # Each with any further lines, up to the next trailer or the end of its paragraph.
@@ -104,6 +104,10 @@ def _test_files(root: Path, classes: Sequence[RegressionClass], fixes: Sequence[
             wanted=[cls.name for cls in landed if cls.path == path],
             every=[cls.name for cls in classes if cls.path == path],
         )
-        for helper in sibling_modules(files[path], (root / path).parent):
-            files.setdefault(helper.relative_to(root).as_posix(), helper.read_bytes())
+        # PyTorch runs each test file as a script, which can import only what lies beside it.
+        folder = (root / path).parent
+        shared = sorted({helper.parent for helper in root.glob("test/*/*_test_utils.py")})
+        for helper in helper_files(files[path], [folder, *shared]):
+            beside = (folder / helper.name).relative_to(root).as_posix()
+            files.setdefault(beside, helper.read_bytes())
     return files

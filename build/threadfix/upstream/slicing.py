@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeGuard
 
@@ -46,14 +46,28 @@ def slice_tests(source: str, path: str, wanted: Collection[str], every: Collecti
     return _tidy("".join(pieces).encode(), path)
 
 
-def sibling_modules(source: bytes, folder: Path) -> Iterator[Path]:
-    """The helper modules in `folder` that a test file imports."""
+def helper_files(source: bytes, folders: Sequence[Path]) -> set[Path]:
+    """The modules in `folders` that a test file imports, with all that those import or name."""
+    found: set[Path] = set()
+    pending = [source]
+    while pending:
+        for name in _file_names(pending.pop()):
+            paths = [folder / name for folder in folders if (folder / name).is_file()]
+            if paths and paths[0] not in found:
+                found.add(paths[0])
+                pending += [paths[0].read_bytes()] if name.endswith(".py") else []
+    return found
+
+
+def _file_names(source: bytes) -> Iterator[str]:
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        else:
-            names = [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
-        yield from filter(Path.is_file, (folder / f"{name}.py" for name in names))
+        match node:
+            case ast.Import(names=aliases):
+                yield from (f"{alias.name}.py" for alias in aliases)
+            case ast.ImportFrom(module=str(module)):
+                yield f"{module}.py"
+            case ast.Call(func=ast.Attribute(attr="with_name"), args=[ast.Constant(str(name))]):
+                yield name
 
 
 def _is_test_class(node: ast.stmt) -> TypeGuard[ast.ClassDef]:
