@@ -60,21 +60,27 @@ def graphs_for(threads: int) -> float:
 
 def warm_calls_held_up() -> float:
     """Warm calls, one per thread, that fail or wait while a compile stands still in its trace."""
-    held_up: list[int] = []
+    tracing, over = threading.Event(), threading.Event()
     x = torch.ones(8)
     warm = torch.compile(lambda x: x.cos(), backend="aot_eager")
     warm(x)
 
-    def call_from_other_threads(x: torch.Tensor) -> torch.Tensor:
+    def stand_still(x: torch.Tensor) -> torch.Tensor:
         if torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None:
-            done, _ = wait([pool.submit(warm, real) for _ in range(THREADS)], timeout=10)
-            held_up.append(THREADS - sum(call.exception() is None for call in done))
+            tracing.set()
+            over.wait()
         return x.clone()
 
-    real, pause = x, torch.compiler.allow_in_graph(call_from_other_threads)
-    with ThreadPoolExecutor(THREADS) as pool:
-        torch.compile(lambda x: pause(x), backend="aot_eager")(x)
-    return max(held_up)
+    pause = torch.compiler.allow_in_graph(stand_still)
+    with ThreadPoolExecutor(THREADS + 1) as pool:
+        compiling = pool.submit(torch.compile(lambda x: pause(x), backend="aot_eager"), x)
+        compiling.add_done_callback(lambda _: tracing.set())
+        tracing.wait()
+        # From here and not from the trace, since what a trace submits is part of it.
+        done, _ = wait([pool.submit(warm, x) for _ in range(THREADS)], timeout=10)
+        over.set()
+        compiling.result()
+    return THREADS - sum(call.exception() is None for call in done)
 
 
 def main() -> None:
