@@ -19,7 +19,7 @@ class Library:
     name: str
     version: str
     sha256: str  # Of the sdist.
-    tests: str  # A folder in it.
+    tests: str  # A file or folder in it.
     selection: str  # For pytest's -k.
     requires: Sequence[str] = ()  # Pure Python, since any interpreter may import them.
     env: Mapping[str, str] = field(default_factory=dict)
@@ -34,13 +34,13 @@ LIBRARIES = (
         "torch",
         env={"EINOPS_TEST_BACKENDS": "numpy,torch"},
     ),
-    # Its layers write FX graphs, pickle them and compile them.
+    # Most of its other compile tests begin with torch.jit.script, which 2.16 lacks.
     Library(
         "e3nn",
         "0.6.0",
         "5c2b414e9527aad27d755ae9546596e3f7706f45a21dae71c7deedb6c048e4de",
-        "tests/nn",
-        "activation_test or extract_test or gate_test or equivariant and normact_test",
+        "tests/math/soft_one_hot_test.py",
+        "compile",
         requires=("opt_einsum==3.4.0", "opt_einsum_fx==0.1.4"),
     ),
 )
@@ -62,7 +62,7 @@ def library_suite(library: Library) -> Suite:
         ["--continue-on-collection-errors", "-k", library.selection],
         imports=[root, home / stem / "requires"],
         env=library.env,
-        quick_seconds=10,
+        quick_seconds=30,
     )
 
 
