@@ -13,11 +13,13 @@ from thread_test_utils import (
     in_pool,
     in_thread,
     ThreadTestCase,
+    Worker,
 )
 
 import torch
 import torch._inductor.config
 from torch._dynamo.testing import rand_strided
+from torch.compiler import set_stance
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -147,6 +149,20 @@ class RandomGeneratorTests(ThreadTestCase):
         torch.compile(lambda x: x.sin(), backend=outer_backend)(x)
         warm(x)
         self.assertEqual((backend.compiles, backend.runs), (1, 5))
+
+    def test_thread_that_a_compile_started_makes_warm_calls(self):
+        gate, x = Gate(), torch.ones(4)
+        warm, workers = torch.compile(lambda x: x.exp(), backend="eager"), []
+
+        def later():
+            gate.hold()
+            with set_stance("fail_on_recompile"):
+                return warm(x)
+
+        compile_with(lambda: workers.append(Worker(later, unrelated=False).settle()))
+        warm(x)
+        gate.open()
+        self.assertEqual(workers[0].result(), x.exp())
 
 
 class PythonRandomTests(ThreadTestCase):

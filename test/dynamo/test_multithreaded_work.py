@@ -71,6 +71,17 @@ class WorkLocalTests(ThreadTestCase):
             others = in_thread(lambda: pool.submit(self.var.get))
             self.assertEqual(others.result(), "default")
 
+    def test_value_reaches_initializers_and_callbacks(self):
+        seen, go = [], threading.Event()
+
+        def note(*_):
+            seen.append(self.var.get())
+
+        with self.var.block("mine"), ThreadPoolExecutor(1, "", note) as pool:
+            pool.submit(go.wait).add_done_callback(note)
+            go.set()
+        self.assertEqual(seen, ["mine", "mine"])
+
     def test_blocks_can_end_in_any_order(self):
         first, second = self.var.block(1), self.var.block(2)
         first.__enter__()

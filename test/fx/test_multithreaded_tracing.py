@@ -3,6 +3,7 @@
 import math
 import unittest
 
+from functorch.compile import make_boxed_func
 from thread_test_utils import (
     check_private_flag,
     CountingBackend,
@@ -208,6 +209,17 @@ class TakingTurnsTests(ThreadTestCase):
         self.assertEqual(traced, LEAF_CALL, "traced into the leaf module")
         self.assertEqual(caller.result(), torch.ones(4).sin())
 
+    def test_aot_function_runs_outside_of_its_turn(self):
+        def compiler(gm, example_inputs):
+            return make_boxed_func(lambda x: gate.hold() or gm(x))
+
+        gate, x = Gate(), torch.ones(4)
+        fn = torch._functorch.aot_autograd.aot_function(torch.sin, compiler)
+        result, _ = self.during(
+            lambda: fn(x), gate, lambda: make_fx(lambda x: x + 1)(x)
+        )
+        self.assertEqual(result, x.sin())
+
 
 class ModulePatchTests(ThreadTestCase):
     def test_eager_module_during_other_threads_trace(self):
@@ -336,6 +348,16 @@ class NodeMetaTests(ThreadTestCase):
             self.skipTest("Dynamo does not trace torch.fx.traceback")
         compiled = torch.compile(fn, backend="eager", fullgraph=True)
         self.assertEqual(compiled(torch.ones(1)), torch.zeros(1))
+
+    def test_compiled_code_can_preserve_node_meta(self):
+        def fn(x):
+            with fx_traceback.preserve_node_meta():
+                return x + 1
+
+        if "torch.fx.traceback" not in torch._dynamo.trace_rules.MOD_INLINELIST:
+            self.skipTest("Dynamo does not trace torch.fx.traceback")
+        compiled = torch.compile(fn, backend="eager", fullgraph=True)
+        self.assertEqual(compiled(torch.zeros(1)), torch.ones(1))
 
 
 class CodegenTests(ThreadTestCase):

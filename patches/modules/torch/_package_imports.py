@@ -25,7 +25,7 @@ _PACKAGES = ("torch._dynamo", "torch._inductor")
 
 
 def _must_wait() -> bool:
-    locks: list[Any] = [_bootstrap._get_module_lock(name) for name in _PACKAGES]
+    locks: list[Any] = [_bootstrap._get_module_lock(name) for name in _PACKAGES]  # type: ignore[attr-defined]
     me = threading.get_ident()
     if locks[0].owner == me:
         return False
@@ -52,4 +52,4 @@ def end_import(name: str) -> None:
     others = [p for p in guarded if p is not sys.modules[name]]
     if not any(getattr(p.__spec__, "_initializing", False) for p in others):
         for package in guarded:
-            package.__class__ = types.ModuleType
+            package.__class__ = types.ModuleType  # type: ignore[assignment]

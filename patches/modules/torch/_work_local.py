@@ -97,13 +97,13 @@ class WorkLocal(Generic[_T]):
     @contextmanager
     def block(self, value: _T) -> Iterator[None]:
         block: Block = {self: value}
-        close = None
+        close: Callable[[], None] | None = None
         try:
             close = open_block(block)
             yield
         finally:
             block.clear()  # First, and natively: a signal may cut the rest short.
-            if close:
+            if close is not None:
                 close()
 
     def set(self, value: _T) -> None:

@@ -13,16 +13,22 @@ import gc
 import itertools
 import sys
 import threading
+import weakref
 from typing import Any, TYPE_CHECKING
 
 from torch._C._dynamo import eval_frame as native
 
 from . import eval_frame, types
+from .device_limits import forget_devices
 from .placeholder_entries import PlaceholderGuards, without_placeholders
 
 
 if TYPE_CHECKING:
     from types import CodeType, FrameType
+
+
+# Left for the next reset. A compile that had just ended may also add an entry to them.
+_not_freed: list[weakref.ref[CodeType]] = []
 
 
 def _is_in_compiled_call(frame: FrameType | None) -> bool:
@@ -32,7 +38,7 @@ def _is_in_compiled_call(frame: FrameType | None) -> bool:
 
 
 def _contents(codes: list[CodeType]) -> list[object]:
-    precompiled = getattr(native, "_debug_get_precompile_entries", lambda _: [])
+    precompiled: Any = getattr(native, "_debug_get_precompile_entries", lambda _: [])
     return [
         getattr(entry, name, None)
         for code in codes
@@ -84,6 +90,11 @@ def _empty(code: CodeType) -> None:
 
 def reset_caches(codes: list[CodeType]) -> None:
     """The caller holds the compile lock."""
+    earlier = [code for ref in _not_freed if (code := ref())]
+    codes = [*{id(code): code for code in codes + earlier}.values()]
+    _not_freed.clear()
     if codes and not _free_if_unused(codes):
+        forget_devices()
+        _not_freed.extend(map(weakref.ref, codes))
         for code in codes:
             _empty(code)

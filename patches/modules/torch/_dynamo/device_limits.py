@@ -14,22 +14,23 @@ new count, and frames that use nothing else share the count of the empty set.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
+import inspect
 import re
+import types
+import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._guards import CompileId
 
 from .cache_size import _get_weakref_from_f_locals
-from .guards import _get_closure_vars
 
 
 if TYPE_CHECKING:
-    import weakref
     from collections.abc import Iterable
-    from types import CodeType
 
     from torch._guards import Guard
 
@@ -40,6 +41,11 @@ if TYPE_CHECKING:
 
 _KEY = "_device_history"
 _GUARDS_ON_DEVICES = ("CONSTANT_MATCH", "EQUALS_MATCH", "TENSOR_MATCH")
+_NATIVE_DESCRIPTORS = (
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    type(inspect.ArgInfo.args),  # A namedtuple's field.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +61,12 @@ class _Compile:
         )
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _History:
     """Kept in a code object's frame_state, so it is reset with the code's cache."""
 
     # Replaced and never changed in place: it is read without the compile lock.
-    sources: dict[str, CodeType] = dataclasses.field(default_factory=dict)
+    sources: dict[str, ast.expr] = dataclasses.field(default_factory=dict)
     compiles: list[_Compile] = dataclasses.field(default_factory=list)
     stopped: dict[tuple[frozenset[torch.device], int], ConvertFrameReturn] = (
         dataclasses.field(default_factory=dict)
@@ -71,16 +77,47 @@ class _History:
         return frozenset(device for device in found if device.type != "cpu")
 
 
+_histories: weakref.WeakSet[_History] = weakref.WeakSet()
+
+
+def forget_devices() -> None:
+    """For reset(), which cannot always free the frame_state."""
+    for history in _histories:
+        history.compiles, history.stopped = [], {}
+
+
+def _read(source: ast.expr, scope: dict[str, Any]) -> Any:
+    """Follow another call's source, or raise. Unlike eval, this runs no user code."""
+    if isinstance(source, ast.Name):
+        return scope[source.id]
+    if isinstance(source, ast.Subscript):
+        base, key = _read(source.value, scope), ast.literal_eval(source.slice)
+        for kind in (list, tuple):
+            if issubclass(type(base), kind):
+                return kind.__getitem__(base, key)
+        return dict.get(base, key)
+    if not isinstance(source, ast.Attribute):
+        raise TypeError("not a plain source")
+    base = _read(source.value, scope)
+    value = inspect.getattr_static(base, source.attr, None)
+    if type(value) in _NATIVE_DESCRIPTORS:
+        return value.__get__(base)  # type: ignore[union-attr]
+    if value is None and issubclass(type(base), torch.nn.Module):
+        members = {**base._parameters, **base._buffers, **base._modules}
+        return members[source.attr]
+    return value
+
+
 def _find_devices(
-    frame: DynamoFrameType, sources: dict[str, CodeType]
+    frame: DynamoFrameType, sources: dict[str, ast.expr]
 ) -> dict[str, torch.device]:
     found = {}
-    scope = {**_get_closure_vars(), "G": frame.f_globals, "L": frame.f_locals}
+    scope = {"G": frame.f_globals, "L": frame.f_locals}
     with torch._C.DisableTorchFunction():
         for name, source in sources.items():
             # A source of one call need not exist in another, as when a list is shorter.
             with contextlib.suppress(Exception):
-                value = eval(source, scope)
+                value = _read(source, scope)
                 if issubclass(type(value), torch.Tensor):
                     found[name] = value.device
                 elif type(value) is torch.device or (
@@ -106,13 +143,14 @@ def record_devices(
     if frame is None or frame_state is None:
         return
     history = frame_state.setdefault(_KEY, _History())
+    _histories.add(history)
     candidates = {}
     for guard in guards:
         kind = getattr(guard.create_fn, "func", guard.create_fn).__name__
         if kind in _GUARDS_ON_DEVICES and guard.name not in history.sources:
             # Guards do not evaluate these names, so not all of them are expressions.
             with contextlib.suppress(SyntaxError):
-                candidates[guard.name] = compile(guard.name, "<guard>", "eval")
+                candidates[guard.name] = ast.parse(guard.name, mode="eval").body
     found = {name: candidates[name] for name in _find_devices(frame, candidates)}
     history.sources = {**history.sources, **found}
     history.compiles.append(
@@ -165,7 +203,7 @@ def confine_to_devices(
     if history is not None and result.frame_exec_strategy.cur_action == run_only:
         devices = history.devices_of(frame)
         modules = [getattr(torch, device.type, None) for device in devices]
-        if any(hasattr(m, "device_count") and m.device_count() > 1 for m in modules):
+        if any(getattr(m, "device_count", int)() > 1 for m in modules):
             result.apply_to_code = False
             history.stopped[devices, _region()] = dataclasses.replace(result)
     return result

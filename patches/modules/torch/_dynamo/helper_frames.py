@@ -10,9 +10,12 @@ import sys
 import types
 from typing import TYPE_CHECKING
 
+from . import trace_rules
+from .eval_frame import skip_code
+
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+    from collections.abc import Iterable, Iterator
 
 
 _HELPERS = (
@@ -46,7 +49,10 @@ def _code_objects(value: object, module: str) -> Iterator[types.CodeType]:
         yield from _code_objects(part, module)
 
 
-def skip_helper_frames(skip_code: Callable[[types.CodeType], None]) -> None:
+def skip_helper_frames() -> None:
+    # Unlike those in its packages, Dynamo would trace into these modules of torch.
+    for name in ("torch._private_generators", "torch._work_local"):
+        trace_rules.add(name)
     for name in filter(sys.modules.__contains__, _HELPERS):
         for value in list(vars(sys.modules[name]).values()):
             for code in _code_objects(value, name):

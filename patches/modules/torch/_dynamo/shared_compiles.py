@@ -17,7 +17,7 @@ from torch.utils._compile_lock import (
     with_compile_lock,
     with_dynamo_lock,
 )
-from torch._private_generators import has_key, key_included
+from torch._private_generators import drop_stale_key, has_key, key_included
 
 from . import distributed, types
 from .code_context import code_context
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 
 _CALLBACK_MODULES = {
+    "contextlib",
     "torch._dynamo.compile_attempts",
     "torch._dynamo.convert_frame",
     "torch._dynamo.python_random",
@@ -110,6 +111,7 @@ def _passes_inside_a_compile(guards: Any, f_locals: Any) -> bool:
 
 def compile_once(callback: Any, frame: Any, frame_state: Any) -> Any:
     """Call callback._convert in the calling thread's turn, unless the code is there."""
+    drop_stale_key()
     if has_key() and (
         found := find(callback, frame, _passes_inside_a_compile, lasting=True)
     ):

@@ -194,7 +194,8 @@ class TracedValues:
         known = self.notes.get(name)
         if known is None:
             # Tracing is what initializes a lazy module.
-            if not _is_lazy(value):
+            # A metaclass's property is wrapped under the source of its result.
+            if not _is_lazy(value) and not issubclass(type(value), property):
                 self.notes[name] = _Note(value)
         elif known.is_constant and not _same_constant(known.constant, value):
             self.torn.add(name)

@@ -22,6 +22,9 @@ class ThreadFlag:
         else:
             threads.discard(get_ident())
 
+    def __delete__(self, obj: object) -> None:
+        self.__set__(obj, False)
+
 
 class ThreadStacks:
     """A stack for each thread. Its length counts all, as a mode can be inherited."""

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import threading
 from collections.abc import MutableMapping
+from contextlib import contextmanager
 from typing import Any, TYPE_CHECKING
 
+import torch
 from torch._work_local import WorkLocal
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
+
+
+@contextmanager
+def in_block(var: WorkLocal[Any], value: object) -> Iterator[None]:
+    # Traced code makes no nodes of its own, and Dynamo could not follow a block.
+    if torch.compiler.is_dynamo_compiling():
+        yield
+    else:
+        with var.block(value):
+            yield
 
 
 class MetaVariable(WorkLocal[Any]):
@@ -25,7 +37,7 @@ class MetaVariable(WorkLocal[Any]):
         return vars(self._local)
 
 
-class CurrentMeta(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[metaclass]
+class CurrentMeta(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[metaclass, misc]
     """Stands for `local.current_meta`, whichever dict that is at the time."""
 
     def __init__(self, local: Any) -> None:

@@ -10,8 +10,8 @@ patch, so that settings made at start-up reach the workers.
 from __future__ import annotations
 
 import functools
+import sys
 import threading
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
@@ -30,6 +30,12 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def _current_task() -> object:
+    asyncio: Any = sys.modules.get("asyncio")
+    loop = asyncio and asyncio._get_running_loop()
+    return threading.get_ident(), id(loop and asyncio.current_task(loop))
+
+
 class _Shared(WorkLocal[Any]):
     """What other contexts get of one key. Its default is the main thread's value."""
 
@@ -39,15 +45,25 @@ class _Shared(WorkLocal[Any]):
         self.own, self.unset = own, own.get()
         super().__init__(self.unset)
 
-    @contextmanager
-    def handed_on(self) -> Iterator[None]:
-        # What a pool's worker assigned in an earlier call yields to this call's patch.
-        token = self.own.set(self.unset)
-        try:
-            yield
-        finally:
-            if self.own.get() is self.unset:
-                self.own.reset(token)
+    def handed_on(self) -> _OwnValueHidden:
+        return _OwnValueHidden(self)
+
+
+class _OwnValueHidden:
+    """What a pool's worker assigned in an earlier call yields to this call's patch."""
+
+    def __init__(self, shared: _Shared) -> None:
+        self.shared = shared
+
+    def __enter__(self) -> None:
+        self.given = self.shared.get()
+        self.token = self.shared.own.set(self.shared.unset)
+
+    def __exit__(self, *exc_info: object) -> None:
+        # The second means that the call has saved the value and put it back.
+        value = self.shared.own.get()
+        if value is self.shared.unset or value is self.given:
+            self.shared.own.reset(self.token)
 
 
 class OverrideInForce(ModuleType):
@@ -71,9 +87,11 @@ class OverrideInForce(ModuleType):
     def share(self) -> None:
         """Pass on what the calling context has just assigned."""
         shared = self.shared
-        for block in task_blocks.get():
-            if shared in block:
-                block[shared] = shared.own.get()
+        for patch in _open_patches.get():
+            if shared in patch.block:
+                # Tasks that were made inside a patch have it in their context too.
+                if patch.owner == _current_task() and not _leaving.get():
+                    patch.block[shared] = shared.own.get()
                 return
         if _is_main_thread():
             shared.default = shared.own.get()
@@ -106,6 +124,7 @@ def _variables(config: Any, keys: Iterable[str]) -> Iterator[_Shared]:
 @dataclass(eq=False)
 class _OpenPatch:
     patch: object
+    owner: object
     before: dict[_Shared, Any]
     block: Block
     close: Callable[[], None]
@@ -125,6 +144,7 @@ class _OpenPatch:
 
 # The latest first.
 _open_patches: ContextVar[tuple[_OpenPatch, ...]] = ContextVar("patches", default=())
+_leaving = ContextVar("leaving a patch", default=False)
 
 
 def _set_open_patches(patches: Iterable[_OpenPatch]) -> None:
@@ -140,7 +160,7 @@ def handed_on_as_block(cls: Any) -> Any:
     def __enter__(self: Any) -> None:
         before = {var: var.own.get() for var in _variables(self.config, self.changes)}
         block: Block = {**before}  # type: ignore[dict-item]
-        mine = _OpenPatch(self, before, block, open_block(block, []))
+        mine = _OpenPatch(self, _current_task(), before, block, open_block(block, []))
         _set_open_patches((mine, *_open_patches.get()))
         try:
             enter(self)
@@ -156,10 +176,11 @@ def handed_on_as_block(cls: Any) -> Any:
             leave(self, exc_type, exc_val, exc_tb)
             return
         # What it assigns on its way out is not to reach any other block.
-        task_blocks.set((dict.fromkeys(mine.before),))
+        token = _leaving.set(True)
         try:
             leave(self, exc_type, exc_val, exc_tb)
         finally:
+            _leaving.reset(token)
             mine.end()
 
     cls.__enter__, cls.__exit__ = __enter__, __exit__

@@ -9,6 +9,7 @@ import functools
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from types import MethodType
 from typing import Any, TYPE_CHECKING, TypeVar
 
 import torch
@@ -63,23 +64,52 @@ def _hand_on_to_threads(start: Callable[..., None]) -> Callable[..., None]:
         if blocks:
             run = self.run
 
-            def run_in_blocks() -> None:
-                del self.run  # A reference cycle.
+            def run_in_blocks(thread: threading.Thread) -> None:
+                vars(thread).pop("run", None)  # A reference cycle.
                 _run_in(blocks, run)
 
-            self.run = run_in_blocks  # type: ignore[method-assign]
+            # A method, because other libraries' wrappers take it apart.
+            self.run = MethodType(run_in_blocks, self)  # type: ignore[method-assign]
         start(self)
 
     return start_in_blocks
 
 
+def _in_open_blocks(fn: Any, executor: object = None) -> Any:
+    """A function for another thread to call."""
+    blocks, origin = _blocks_for_a_thread(), threading.get_ident()
+    # An InterpreterPoolExecutor comes here too, and has to pickle the function.
+    if not (blocks and callable(fn)) or "Interpreter" in type(executor).__name__:
+        return fn
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if executor is None and threading.get_ident() == origin:
+            return fn(*args, **kwargs)
+        return _run_in(blocks, fn, *args, **kwargs)
+
+    return call
+
+
+def _hand_on_argument(
+    method: Callable[..., None], name: str, index: int
+) -> Callable[..., None]:
+    @functools.wraps(method)
+    def with_blocks(self: Any, *args: Any, **kwargs: Any) -> None:
+        executor = self if name == "initializer" else None
+        if name in kwargs:
+            kwargs[name] = _in_open_blocks(kwargs[name], executor)
+        elif index < len(args):
+            fn = _in_open_blocks(args[index], executor)
+            args = (*args[:index], fn, *args[index + 1 :])
+        method(self, *args, **kwargs)
+
+    return with_blocks
+
+
 def _hand_on_to_executors(submit: Callable[..., _T]) -> Callable[..., _T]:
     @functools.wraps(submit)
     def submit_in_blocks(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> _T:
-        blocks = _blocks_for_a_thread()
-        # An InterpreterPoolExecutor comes here too, and has to pickle the call.
-        if blocks and type(self).__name__ != "InterpreterPoolExecutor":
-            fn = functools.partial(_run_in, blocks, fn)
+        fn = _in_open_blocks(fn, self)
         try:
             _submitting.now = True
             return submit(self, fn, *args, **kwargs)
@@ -134,6 +164,10 @@ def in_callers_blocks(run_backward: Callable[..., _T]) -> Callable[..., _T]:
 threading.Thread.start = _hand_on_to_threads(threading.Thread.start)  # type: ignore[method-assign]
 # Once the main script has returned, Python refuses this import to everybody.
 with suppress(RuntimeError):
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import Future, ThreadPoolExecutor
 
-    ThreadPoolExecutor.submit = _hand_on_to_executors(ThreadPoolExecutor.submit)  # type: ignore[method-assign]
+    _pool: Any = ThreadPoolExecutor
+    _future: Any = Future
+    _pool.submit = _hand_on_to_executors(_pool.submit)
+    _pool.__init__ = _hand_on_argument(_pool.__init__, "initializer", 2)
+    _future.add_done_callback = _hand_on_argument(_future.add_done_callback, "fn", 0)
