@@ -270,7 +270,8 @@ print("torch", torch.__version__, "with CUDA", torch.version.cuda)
 sys.exit((torch.version.cuda or "cpu") != sys.argv[1])' "$cuda"
     rm -rf "$work/inductor"
     TORCHINDUCTOR_CACHE_DIR=$work/inductor "$venv/bin/python" -I -B -m pytest -q -rs \
-        -p no:cacheprovider "$root/test/dynamo/test_multithreaded_compile.py"
+        -p no:cacheprovider -o "pythonpath=$root/test/dynamo $root/test/simulated_devices" \
+        "$root/test/fx/test_multithreaded_tracing.py"
     rm -rf "$venv" "$work/inductor"
 }
 
