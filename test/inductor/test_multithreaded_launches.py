@@ -185,6 +185,7 @@ class CudaGraphTests(LaunchTestCase):
             def call(compiled=compiled):
                 compiled(x)
 
+            call()  # reset() starts the count again, so compare two calls.
             self.assertNotEqual(*self.generations_around(call))
             before, after = self.generations_around(lambda: in_thread(call))
             self.assertEqual(before, after, "ended by another thread")
