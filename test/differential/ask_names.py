@@ -1,7 +1,7 @@
 """
 What modules offer to other code: {"module.name: aspect": [description, ...]}.
 
-The first description is exact. The others are what it also passes for: its base classes.
+The first description is exact. The others are what it also passes for with isinstance.
 """
 
 import importlib
@@ -24,7 +24,8 @@ _KINDS = {
 
 
 def _types(value):
-    return [f"{cls.__module__}.{cls.__qualname__}" for cls in type(value).__mro__]
+    classes = [*type(value).__mro__, *(c for c in (dict, list) if isinstance(value, c))]
+    return [f"{cls.__module__}.{cls.__qualname__}" for cls in classes]
 
 
 def _signature(value):

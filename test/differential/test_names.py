@@ -8,7 +8,13 @@ from sides import ask_both, fail_with, touched_modules
 WRAPPED = ["threading", "concurrent.futures.thread", "torch.nn.modules.module"]
 
 # Differences that are meant, as {"module.name: aspect": why}. docs/limits.md has each.
-INTENDED = {}
+INTENDED = dict.fromkeys(
+    [
+        f"torch._dynamo.mutation_guard._GenerationTracker{what}"
+        for what in (": signature", ".__init__: signature", ".generation: type")
+    ],
+    "On 2.16, generation is a property, so that saved artifacts begin their own thread's.",
+)
 
 
 def assert_same(stock, patched):

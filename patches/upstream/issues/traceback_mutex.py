@@ -31,7 +31,9 @@ def capture_while_another_is_freed():
 
 
 # In a child, since the deadlock keeps the GIL.
-child = multiprocessing.get_context("fork").Process(target=capture_while_another_is_freed)
+child = multiprocessing.get_context("fork").Process(
+    target=capture_while_another_is_freed
+)
 child.start()
 child.join()
 assert child.exitcode == 0, "the process hung"
