@@ -11,8 +11,9 @@ import weakref
 from typing import Any, TYPE_CHECKING, TypeVar
 
 import torch
+from torch._work_local import task_blocks, this_thread
 from torch.utils._compile_lock import in_compile_turn
-from torch.utils._hand_on import in_callers_blocks
+from torch.utils._hand_on import backward_in_blocks
 
 
 if TYPE_CHECKING:
@@ -66,10 +67,11 @@ def _on_callers_thread(
 
 def backward_runner(run_backward: Callable[..., _T], outputs: Any) -> Callable[..., _T]:
     """The engine's function, or what has to run it for these outputs."""
-    runner = in_callers_blocks(run_backward)
-    # A holder has a block. The device's thread may be waiting for its turn to end.
-    if (
-        runner is not run_backward and in_compile_turn() and _any_on_a_device(outputs)
-    ) or (_uncompiled and _may_compile(outputs)):
-        return functools.partial(_on_callers_thread, runner)
-    return runner
+    if this_thread.own or this_thread.inherited or task_blocks.get():
+        run_backward = functools.partial(backward_in_blocks, run_backward)
+        # A holder has a block. The device's thread may be waiting for its turn to end.
+        if in_compile_turn() and _any_on_a_device(outputs):
+            return functools.partial(_on_callers_thread, run_backward)
+    if _uncompiled and _may_compile(outputs):
+        return functools.partial(_on_callers_thread, run_backward)
+    return run_backward

@@ -129,9 +129,10 @@ def _stash(blocks: list[Block]) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(blocks))
 
 
-def _backward_in_blocks(
+def backward_in_blocks(
     run_backward: Callable[..., _T], *args: Any, **kwargs: Any
 ) -> _T:
+    """Let the threads that work on a backward pass see its caller's blocks."""
     # Up to 2.12 a stashed object stays, and makes its thread wait for the GIL as it
     # exits. AOTAutograd keeps backward on one thread, so that spares every compile.
     if not (_can_unstash or torch._C._is_multithreading_enabled()):
@@ -152,13 +153,6 @@ def _backward_in_blocks(
         elif _can_unstash:
             torch._C._remove_obj_from_tls(BACKWARD_KEY)
         running_backwards.pop()
-
-
-def in_callers_blocks(run_backward: Callable[..., _T]) -> Callable[..., _T]:
-    """Let the threads that work on a backward pass see its caller's blocks."""
-    if this_thread.own or this_thread.inherited or task_blocks.get():
-        return functools.partial(_backward_in_blocks, run_backward)
-    return run_backward
 
 
 threading.Thread.start = _hand_on_to_threads(threading.Thread.start)  # type: ignore[method-assign]
