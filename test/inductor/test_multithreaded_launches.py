@@ -327,8 +327,9 @@ class AutotunerTests(LaunchTestCase):
         from torch._inductor.runtime.hints import DeviceProperties, HeuristicType
         from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-        fn = types.SimpleNamespace(__name__="kernel", src="", arg_names=[], repr=repr)
+        fn = types.SimpleNamespace(__name__="kernel", src="", repr=repr)
         vars(fn).update(fn=None, __globals__={}, used_global_vals={})
+        fn.arg_names = ["XBLOCK"]
         configs = [triton.Config({"XBLOCK": size}) for size in sizes]
         device = DeviceProperties("cpu", 0, multi_processor_count=1, cc=0)
         tuner = CachingAutotuner(

@@ -43,7 +43,10 @@ class _PackageBeingImported(types.ModuleType):
 
 
 def begin_import(name: str) -> None:
-    sys.modules[name].__class__ = _PackageBeingImported
+    # Inductor's package may be whole already, and its submodules still need Dynamo's.
+    for package in map(sys.modules.get, {name, "torch._inductor"}):
+        if type(package) is types.ModuleType:
+            package.__class__ = _PackageBeingImported
 
 
 def end_import(name: str) -> None:
