@@ -358,7 +358,7 @@ class AutotunerTests(LaunchTestCase):
 
         tuner.bench = bench
         self.overlap(launch, gate, launch, tuner.lock)
-        self.assertEqual(timed, [16, 32], "tuned twice")
+        self.assertTrue(timed == [16, 32], f"tuned twice: {timed}")
 
     def test_overlapping_first_launches_descend_once(self):
         tuner, launch = self.make_tuner([16], coordinate_descent_tuning=True)
