@@ -38,6 +38,12 @@ def edit_record(record: bytes, written: Files, rename: Callable[[str], str | Non
     return output.getvalue().encode()
 
 
+def record_lists(record: bytes, files: Files) -> bool:
+    """Whether a RECORD has each of `files` with its hash."""
+    rows = {tuple(row[:2]) for row in csv.reader(io.StringIO(record.decode(), newline=""))}
+    return all(_row(path, content)[:2] in rows for path, content in files.items())
+
+
 def _row(path: str, content: bytes) -> tuple[str, str, int]:
     digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=")
     return path, f"sha256={digest.decode()}", len(content)

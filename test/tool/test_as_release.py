@@ -78,6 +78,22 @@ def test_listed_release_that_a_distribution_changed(tool, venv, vendor):
     assert snapshot(venv.site) == before
 
 
+def test_condas_own_changes_need_no_flag(tool, venv, vendor):
+    packaged = STOCK[TRACE] + b"more = 1\n"
+    (info,) = venv.install(vendor({TRACE: packaged}, "2.11.0"), "pip").site.glob("torch-*")
+    tool.refuses("install", venv.path, saying="add --as 2.11.0")
+    (info / "INSTALLER").write_text("conda")
+    before = snapshot(venv.site)
+    assert status(tool, venv)["state"] == "stock"
+    tool.succeeds("revert", venv.path)
+    tool.succeeds("install", venv.path)
+    assert (venv.flag(), status(tool, venv)["patched_as"]) == ("thread", "2.11.0")
+    tool.succeeds("revert", venv.path)
+    assert snapshot(venv.site) == before
+    write_files(venv.site, {TRACE: packaged + b"mine = 1\n"})
+    tool.refuses("install", venv.path, saying="changes that this tool did not make")
+
+
 def test_torch_with_no_record(tool, venv, wheel):
     (info,) = venv.install(wheel).site.glob("torch-*")
     (info / "RECORD").unlink()

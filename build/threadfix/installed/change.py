@@ -3,19 +3,35 @@
 from collections.abc import Sequence
 from functools import partial
 
+from threadfix.dist_info import record_lists
 from threadfix.errors import ThreadfixError
 from threadfix.files import Files, read_files
 from threadfix.fit import Fit, advise
 from threadfix.installed.distribution import REINSTALL, Distribution
 from threadfix.manifest import Manifest, hash_of
-from threadfix.series import Change
+from threadfix.series import Change, Series
 
 
 def fit_for(manifest: Manifest, torch: Distribution, as_release: str | None = None) -> Fit:
     """A torch that was patched with --as keeps that release, until another is named."""
     if as_release is None and torch.provenance:
         as_release = torch.provenance.patched_as
-    return Fit.choose(manifest, torch.release, as_release, partial(_read_stock, torch))
+    fit = Fit.choose(manifest, torch.release, as_release, partial(_read_stock, torch))
+    if not fit.assumed_for and changed_by_conda(torch, fit.series):
+        return Fit(fit.series, torch.release)
+    return fit
+
+
+def changed_by_conda(torch: Distribution, series: Series) -> bool:
+    """Whether touched files differ from the official ones only as conda's packagers made them."""
+    about = read_files(torch.dist_info, ["INSTALLER", "RECORD"])
+    if about.get("INSTALLER", b"").strip() != b"conda":
+        return False
+    # The RECORD's rows for the files that we have patched are ours.
+    recorded = torch.provenance.files if torch.provenance else {}
+    files = read_files(torch.site, set(series.paths).difference(recorded))
+    changed = {path: files[path] for path in series.altered(files) if path in files}
+    return bool(changed) and record_lists(about.get("RECORD", b""), changed)
 
 
 def refuse_edits(

@@ -16,7 +16,13 @@ from threadfix.dist_info import edit_record
 from threadfix.errors import ThreadfixError
 from threadfix.files import Files, read_files, remove_partials, write_file
 from threadfix.fit import Fit
-from threadfix.installed.change import fit_for, planned_change, refuse_edits, saved_originals
+from threadfix.installed.change import (
+    changed_by_conda,
+    fit_for,
+    planned_change,
+    refuse_edits,
+    saved_originals,
+)
 from threadfix.installed.distribution import PENDING_FILE, REINSTALL, Distribution
 from threadfix.installed.environment import Environment
 from threadfix.installed.state import State, edited_files, inspect
@@ -59,7 +65,7 @@ def revert(environment: Environment, manifest: Manifest) -> bool:
             refuse_edits(torch, edited_files(torch, torch.provenance.files))
         else:
             series = Series.load(manifest, manifest.release(torch.release))
-            status = inspect(torch, series)
+            status = inspect(torch, series, assumed=changed_by_conda(torch, series))
             refuse_edits(torch, status.edited)
             if status.state != "stock":
                 raise ThreadfixError(f"{torch} was patched by other means.", REINSTALL)
