@@ -179,6 +179,29 @@ class PythonRandomTests(ThreadTestCase):
         self.assertIs(random.setstate, setstate)
         self.assertIs(type(random), types.ModuleType)
 
+    def test_draw_just_after_a_compile_has_saved_the_state(self):
+        from torch._dynamo import python_random
+
+        gate, lock = Gate(), python_random._lock
+
+        def getstate():
+            state = random.Random.getstate(random._inst)
+            gate.hold()
+            return state
+
+        def enter(_):
+            if not lock.acquire(blocking=False):
+                gate.open()  # The draw has to wait, so it cannot come first.
+                lock.acquire()
+
+        watched = mock.MagicMock(__enter__=enter, __exit__=lambda *_: lock.release())
+        with mock.patch.object(python_random, "_lock", watched):
+            with mock.patch.dict(vars(random._inst), getstate=getstate):
+                _, first = self.during(
+                    lambda: compile_with(lambda: None), gate, lambda: random.random()
+                )
+        self.assertFalse(first == random.random(), "drew the same numbers again")
+
     def test_setstate_works_after_a_compile(self):
         compile_with(lambda: None)
         state, first = random.getstate(), random.random()

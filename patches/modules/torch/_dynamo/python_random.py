@@ -94,9 +94,10 @@ def private_python_random() -> Iterator[None]:
     try:
         with _lock:
             _load(False)
-            _states[:] = True, _generator.getstate()
+            # Watch first, or a draw just after the state was saved would be made again.
             random.__class__ = _WatchedModule
             vars(_generator)["getrandbits"] = _watched_getrandbits
+            _states[:] = True, _generator.getstate()
         with _is_compile.block(True):
             yield
     finally:
