@@ -85,6 +85,7 @@ def test_condas_own_changes_need_no_flag(tool, venv, vendor):
     (info / "INSTALLER").write_text("conda")
     before = snapshot(venv.site)
     assert status(tool, venv)["state"] == "stock"
+    assert status(tool, venv)["patched_as"] is None
     tool.succeeds("revert", venv.path)
     tool.succeeds("install", venv.path)
     assert (venv.flag(), status(tool, venv)["patched_as"]) == ("thread", "2.11.0")

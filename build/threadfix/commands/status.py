@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         "python": environment.python_version,
         "location": str(torch.site),
         "method": torch.provenance.method if torch.provenance else None,
-        "patched_as": release.version if fit.assumed_for else None,
+        "patched_as": torch.provenance.patched_as if torch.provenance else None,
         "fixes": status.fixes,
         "available_fixes": [fix for fix in release.fixes if fix not in status.fixes],
         "unavailable_fixes": manifest.missing_fixes(release),
