@@ -5,7 +5,7 @@ import csv
 import hashlib
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from threadfix.files import Files
 
@@ -28,7 +28,7 @@ def edit_record(record: bytes, written: Files, rename: Callable[[str], str | Non
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\r\n" if b"\r\n" in record else "\n")
     pending = dict(written)
-    for row in filter(None, csv.reader(io.StringIO(record.decode(), newline=""))):
+    for row in _rows(record):
         path = rename(row[0])
         if path in pending:
             writer.writerow(_row(path, pending.pop(path)))
@@ -40,8 +40,12 @@ def edit_record(record: bytes, written: Files, rename: Callable[[str], str | Non
 
 def record_lists(record: bytes, files: Files) -> bool:
     """Whether a RECORD has each of `files` with its hash."""
-    rows = {tuple(row[:2]) for row in csv.reader(io.StringIO(record.decode(), newline=""))}
+    rows = {tuple(row[:2]) for row in _rows(record)}
     return all(_row(path, content)[:2] in rows for path, content in files.items())
+
+
+def _rows(record: bytes) -> Iterator[list[str]]:
+    return filter(None, csv.reader(io.StringIO(record.decode(), newline="")))
 
 
 def _row(path: str, content: bytes) -> tuple[str, str, int]:

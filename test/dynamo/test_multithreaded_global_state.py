@@ -13,6 +13,7 @@ from thread_test_utils import (
     in_pool,
     in_thread,
     ThreadTestCase,
+    WatchedLock,
     Worker,
 )
 
@@ -182,23 +183,20 @@ class PythonRandomTests(ThreadTestCase):
     def test_draw_just_after_a_compile_has_saved_the_state(self):
         from torch._dynamo import python_random
 
-        gate, lock = Gate(), python_random._lock
+        gate, lock = Gate(), WatchedLock(python_random._lock)
 
         def getstate():
             state = random.Random.getstate(random._inst)
             gate.hold()
             return state
 
-        def enter(_):
-            if not lock.acquire(blocking=False):
-                gate.open()  # The draw has to wait, so it cannot come first.
-                lock.acquire()
-
-        watched = mock.MagicMock(__enter__=enter, __exit__=lambda *_: lock.release())
-        with mock.patch.object(python_random, "_lock", watched):
+        with mock.patch.object(python_random, "_lock", lock):
             with mock.patch.dict(vars(random._inst), getstate=getstate):
-                _, first = self.during(
-                    lambda: compile_with(lambda: None), gate, lambda: random.random()
+                _, first = self.overlap(
+                    lambda: compile_with(lambda: None),
+                    gate,
+                    lambda: random.random(),
+                    lock,
                 )
         self.assertFalse(first == random.random(), "drew the same numbers again")
 

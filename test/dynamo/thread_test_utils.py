@@ -71,6 +71,21 @@ class Gate:
         return torch.compiler.disable(lambda: self.hold())
 
 
+class WatchedLock:
+    """Holds a thread at `waiting` when it would have to wait for the lock."""
+
+    def __init__(self, lock):
+        self.lock, self.waiting = lock, Gate()
+
+    def __enter__(self):
+        if not self.lock.acquire(blocking=False):
+            self.waiting.hold()
+            self.lock.acquire()
+
+    def __exit__(self, *exc_info):
+        self.lock.release()
+
+
 class Worker(threading.Thread):
     """By default a thread that has nothing to do with the blocks of its creator."""
 
@@ -273,6 +288,14 @@ class ThreadTestCase(torch._dynamo.test_case.TestCase):
         if not may_wait:
             self.assertFalse(b.waited_for_lock, "waited for the compile lock")
         return results[::-1]
+
+    def overlap(self, first, gate, second, lock):
+        """Like during(), where second may have to wait for this lock."""
+        a = self.start(first, gate)
+        b = Worker(second).settle()
+        gate.open()
+        lock.waiting.open()
+        return a.result(), b.result()
 
     def crossed(self, first, first_gate, second, second_gate):
         """First enters, second enters or waits its turn, first leaves, second leaves."""

@@ -13,7 +13,7 @@ import weakref
 from unittest import mock
 
 from device_test_utils import needs_devices
-from thread_test_utils import Gate, in_thread, ThreadTestCase, Worker
+from thread_test_utils import Gate, in_thread, ThreadTestCase, WatchedLock, Worker
 
 import torch
 from torch._dynamo.test_case import run_tests
@@ -25,34 +25,11 @@ from torch._inductor.triton_bundler import TritonBundler
 needs_gpu = unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
 
 
-class WatchedLock:
-    """Holds a thread at `waiting` when it would have to wait for the lock."""
-
-    def __init__(self, lock):
-        self.lock, self.waiting = lock, Gate()
-
-    def __enter__(self):
-        if not self.lock.acquire(blocking=False):
-            self.waiting.hold()
-            self.lock.acquire()
-
-    def __exit__(self, *exc_info):
-        self.lock.release()
-
-
 class LaunchTestCase(ThreadTestCase):
     def patch(self, target, name, value, **options):
         patch = mock.patch.object(target, name, value, **options)
         self.addCleanup(patch.stop)
         return patch.start()
-
-    def overlap(self, first, gate, second, lock):
-        """Like during(), where second may have to wait for this lock."""
-        a = self.start(first, gate)
-        b = Worker(second).settle()
-        gate.open()
-        lock.waiting.open()
-        return a.result(), b.result()
 
 
 class CudaGraphTests(LaunchTestCase):
