@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,7 @@ from miniature import (
     patched_repository,
     read_wheel,
     snapshot,
+    start_tool,
     stock_files,
     stock_repository,
 )
@@ -323,3 +326,12 @@ def test_list_shows_what_a_release_goes_without(tool):
     assert rows["2.9.0"][-2:] == ["2", "guard"]
     assert rows["2.10.0"][-2:] == ["3", "-"]
     assert rows["guard"][1] == "2.10.0-2.11.0"
+
+
+def test_output_to_a_reader_that_has_left(fork, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with start_tool("list", before="input()", stdin=subprocess.PIPE) as process:
+        process.stdout.close()
+        process.stdin.write("\n")
+        process.stdin.close()
+        assert (process.stderr.read(), process.wait()) == ("", 128 + signal.SIGPIPE)

@@ -4,6 +4,7 @@ import errno
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 _HINTS = {
     errno.ENOSPC: "Free some space. --out and THREADFIX_CACHE_DIR move the large files.",
@@ -31,10 +32,14 @@ def exit_status(main: Callable[[], int]) -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = 1
     try:
-        return main()
+        result = main()
+        print(end="", flush=True)  # Here, and not as Python exits, a reader that has left is seen.
+        return result
     except ThreadfixError as error:
         message, status = str(error), error.status
     except BrokenPipeError:
+        with suppress(OSError):
+            sys.stdout.close()
         return 128 + signal.SIGPIPE
     except OSError as error:
         names = [str(name) for name in (error.filename, error.filename2) if name]
