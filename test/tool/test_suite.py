@@ -432,6 +432,18 @@ def test_a_pass_holds_only_for_the_same_patches_and_tests(root, fork, empty_cach
     assert not running.passed()
 
 
+def test_a_pass_outlives_changes_to_what_other_releases_must_do(root, fork, empty_cache):
+    def record(version):
+        manifest = Manifest.load()
+        return Record.of(root, manifest, Check(resolve(manifest, torch=version), "full", "fork"))
+
+    for version in ("2.9", "2.10"):
+        record(version).keep({"problems": []})
+    edit_file(root / "test/regressions.toml", "signal 9", "signal 11")
+    assert record("2.9").passed()
+    assert not record("2.10").passed()
+
+
 def test_python(tool, root, fork):
     tool.refuses("test", "--python", "3.99", saying="python3.99 is not on PATH")
     tool.refuses("test", "--python", "no/python", saying="not a Python environment")

@@ -10,6 +10,7 @@ from threadfix.series.manifest import Manifest
 from threadfix.series.series import Series
 from threadfix.suite.checks import Check, Outcome
 from threadfix.suite.fork_tests import GROUPS
+from threadfix.suite.regressions import load_regressions
 from threadfix.system.cache import cache_dir
 from threadfix.system.files import sha256, sha256_file, write_file
 
@@ -18,7 +19,7 @@ _SOURCES = {
     "tool": ("build", "ci", "patches", "test", "pyproject.toml", "setup.sh"),
     "fork": (
         *(folder for group in GROUPS.values() for folder in group),
-        *("test/regressions.toml", "examples", "ci/gpu", "build/threadfix/report"),
+        *("examples", "ci/gpu", "ci/gpu.sh", "build/threadfix/report"),
     ),
     "differential": ("test/differential", "test/cuda_differential", "test/stand_in_cuda"),
 }
@@ -42,7 +43,9 @@ class Record:
         series = Series.load(manifest, manifest.release(check.request.version))
         patches = [sha256(patch.text) for patch in series.patches]
         fixes = [(name, fix.needed, manifest.tier_of(name)) for name, fix in manifest.fixes.items()]
-        return cls(root, check.part, [check, series.digest, patches, fixes])
+        classes = load_regressions(root, manifest) if check.part == "fork" else []
+        expected = [one.demands_on(check.request.version) for one in classes]
+        return cls(root, check.part, [check, series.digest, patches, fixes, expected])
 
     def passed(self) -> Outcome | None:
         try:

@@ -52,6 +52,14 @@ class RegressionClass:
             if failure.cause_on_smaller_tier
         ]
 
+    def demands_on(self, version: str) -> object:
+        """All that it asks of one release, as plain values."""
+        causes = [
+            [(failure.test, failure.cause.pattern) for failure in failures]
+            for failures in (self.failures_on(version), self.failures_on_smaller_tier(version))
+        ]
+        return self.prefix, self.fix, self.tier, self.test_tiers, causes
+
     def tests_beyond(self, tier: str) -> list[str]:
         return [test for test, needed in self.test_tiers.items() if not covers(tier, needed)]
 
