@@ -161,6 +161,12 @@ def test_bad_plan_is_refused(tool, data, name, old, new, saying):
     assert snapshot(Path.cwd()) == {}
 
 
+def test_our_own_plan_accounts_for_the_newest_series():
+    manifest = Manifest.load(ROOT / "patches")
+    plan = Plan.load(manifest, Series.load(manifest, [*manifest.releases.values()][-1]))
+    assert plan.pull_requests and plan.issues
+
+
 def test_stack_is_for_a_folder_and_the_newest_release(tool, data):
     tool.refuses("upstream", "--stack", "--repo", ".", saying="Give --out DIR, and no --repo")
     tool.refuses("upstream", "--stack", "--out", "pr", "--torch", "2.10", saying="newest release")
