@@ -1,11 +1,16 @@
 # Owner(s): ["module: inductor"]
 import threading
-from types import SimpleNamespace
 from unittest import mock
 
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.test_case import run_tests, TestCase
 from torch._inductor.triton_bundler import TritonBundler
+
+
+class TritonFunction:
+    def __init__(self):
+        self.fn, self.repr, self._hash_lock = abs, repr, None
+        self.__globals__, self.used_global_vals = {}, {}
 
 
 class TestTritonBundlerThreads(TestCase):
@@ -23,9 +28,7 @@ class TestTritonBundlerThreads(TestCase):
 
         # Only what pickling touches, so that the test needs no device.
         kernel = object.__new__(CachingAutotuner)
-        kernel.fn = SimpleNamespace(
-            fn=abs, __globals__={}, used_global_vals={}, repr=repr, _hash_lock=None
-        )
+        kernel.fn = TritonFunction()
         kernel.inductor_meta, kernel.payload = {}, LooksWhileCopied()
         kernel.launchers, kernel._cached_launcher = ["launcher"], None
         kernel.benchmark_failure_reasons, kernel.compile_results = {}, []
