@@ -1,5 +1,6 @@
 """Whatever `run --up-to` can give imports, compiles and trains, so a bisection can stop anywhere."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -46,9 +47,13 @@ class PrefixTests(unittest.TestCase):
         return json.loads(done.stdout)
 
     def test_every_prefix_imports_what_it_touches_and_trains(self):
-        fixes = self.tool("status", sys.executable, "--json")["fixes"]
-        self.assertTrue(fixes)
-        for count, fix in enumerate(fixes, 1):
+        installed = importlib.metadata.distribution("torch")
+        whole = json.loads(installed.read_text("threadfix/provenance.json"))
+        fixes = whole["fixes"]
+        # A fix with no patches of its own comes with the one before it.
+        stops = [*dict.fromkeys(name.partition("/")[0] for name in whole["patches"])]
+        ends = [*map(fixes.index, stops[1:]), len(fixes)]
+        for fix, end in zip(stops, ends, strict=True):
             options = "--venv", STOCK, "--up-to", fix
             record = self.tool("run", *options, "--", STOCK, "-c", TRAINING)
-            self.assertEqual(record["fixes"], fixes[:count])
+            self.assertEqual(record["fixes"], fixes[:end])
