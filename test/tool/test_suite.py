@@ -206,6 +206,14 @@ fails_on_stock.test_gpu_crash.cause = "CRASHED with signal 9"
     assert "fail on stock 2.10.0: 3" in tool.succeeds("test", "--only", "fork").out
 
 
+def test_slow_regression_tests_run_on_stock_too(tool, root, monkeypatch):
+    monkeypatch.delenv("THREADFIX_SLOW_TESTS", raising=False)
+    slow = '@unittest.skipUnless(os.environ.get("THREADFIX_SLOW_TESTS"), "")\nclass GuardTests'
+    (root / TESTS).write_text(SOURCE.replace("class GuardTests", slow))
+    assert "fail on stock 2.10.0: 3" in tool.succeeds("test", "--only", "fork").out
+    assert "fail on stock 2.10.0: 4" in tool.succeeds("test", "--only", "fork", "--slow").out
+
+
 def test_every_folder_runs_and_finds_the_helpers(tool, root):
     folders = ["fx", "export", "inductor", "workloads", "simulated_devices"]
     folders += ["cuda", "stand_in_cuda", "report"]

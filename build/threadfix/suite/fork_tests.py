@@ -54,6 +54,7 @@ class ForkTests:
 
     def __init__(self, root: Path, manifest: Manifest, pairs: Sequence[Pair], slow: bool) -> None:
         self._root, self._manifest, self._slow = root, manifest, slow
+        self._modes = {"THREADFIX_SLOW_TESTS": "1"} if slow else None
         self._release = manifest.release(pairs[0].request.version)
         self._logs = pairs[0].logs
         self._tiers = [pair.tier for pair in pairs]
@@ -123,7 +124,7 @@ class ForkTests:
             key,
             ["-ra", "--durations=5", *chosen, *missing],
             3600 if self._slow else 600,
-            env={"THREADFIX_SLOW_TESTS": "1"} if self._slow else None,
+            env=self._modes,
             omit=[test for cls in self._classes for test in cls.tests_beyond(key[0])],
         )
 
@@ -141,9 +142,11 @@ class ForkTests:
     def _failing(self, side: str, runs: Mapping[Key, Run], patched: Run) -> Run:
         keys = [(side, "failures"), (side, "failures-cuda")]
         run = merged(runs[key] for key in keys if key in runs)
-        # These need a GPU, so each gets a new process in place of a fork.
+        # These need a GPU or are slow, so each gets a new process in place of a fork.
         again = {
-            test: self._start((side, test.partition("::")[2].replace("::", ".")), [test], 600)
+            test: self._start(
+                (side, test.partition("::")[2].replace("::", ".")), [test], 600, env=self._modes
+            )
             for test, outcome in run.outcomes.items()
             if outcome == "skipped" != patched.outcomes.get(test, "skipped")
         }
