@@ -1,5 +1,6 @@
 # Owner(s): ["module: dynamo"]
 
+import gc
 import importlib
 import os
 import pathlib
@@ -140,6 +141,9 @@ class CompileLockTests(ThreadTestCase):
         take_turn = with_dynamo_lock(int)
         prior = signal.signal(signal.SIGVTALRM, interrupt)
         self.addCleanup(signal.signal, signal.SIGVTALRM, prior)
+        # Python drops an exception that lands in a finalizer, and the loop would never end.
+        self.addCleanup(gc.enable)
+        gc.disable()
         # All but a sliver of this loop is the taking and leaving of turns.
         for _ in range(200):
             with self.assertRaises(InterruptedError):
