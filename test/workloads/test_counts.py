@@ -26,6 +26,13 @@ STANCE_ENDED = """
 import contextlib, torch
 torch.compiler.set_stance = contextlib.nullcontext
 """
+# Without the fix, threads that compile together miscount, and can get 12 graphs past a limit of 8.
+# Four is what one drafter needs. An assignment would not reach other threads on every release.
+TIGHT_LIMIT = """
+import torch._dynamo
+entries = torch._dynamo.config._config
+entries.get("recompile_limit", entries["cache_size_limit"]).default = 4
+"""
 
 needs_transformers = unittest.skipUnless(
     importlib.util.find_spec("transformers"), "needs transformers"
@@ -66,7 +73,8 @@ class CountTests(unittest.TestCase):
 
     def test_drafter_without_private_generators_and_limits_per_device(self):
         drafter = "examples/drafter.py --device=sim --no-serial-run"
-        self.check("minimal", drafter, "repeated_masks", "uncompiled_calls")
+        counts = "repeated_masks", "uncompiled_calls"
+        self.check("minimal", drafter, *counts, prelude=TIGHT_LIMIT)
 
     def test_drafter_without_shared_compiles(self):
         self.check("minimal", "examples/drafter.py --device=cpu", "extra_graphs")
@@ -74,7 +82,8 @@ class CountTests(unittest.TestCase):
     def test_drafter_on_stand_in_gpus(self):
         drafter = "examples/drafter.py --device=cuda --backend=inductor --no-serial-run"
         # On stock, the FX error can end so many calls that the limit is not reached.
-        self.check("minimal", drafter, "repeated_masks", "uncompiled_calls")
+        counts = "repeated_masks", "uncompiled_calls"
+        self.check("minimal", drafter, *counts, prelude=TIGHT_LIMIT)
 
     @has_fx_error
     @needs_transformers
