@@ -8,7 +8,9 @@ timeouts only turn a hang into a failure.
 """
 
 import _thread
+import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -253,9 +255,31 @@ class _ReportingRLock:
         self.release()
 
 
+def _join_native_thread(thread, timeout=None, join=threading.Thread.join):
+    """Up to 2.12, one that has used CUDA graphs takes the GIL after join() has returned."""
+    join(thread, timeout)
+    if torch.cuda.is_initialized() and not thread.is_alive():
+        while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+            time.sleep(0.001)
+
+
+def _drain_autograd_threads():
+    """Each takes the GIL to free an ended worker's backward pass, before it runs the next."""
+    if torch.cuda.is_initialized():
+        with torch.enable_grad():
+            for device in range(torch.cuda.device_count()):
+                torch.ones((), device=device, requires_grad=True).neg().backward()
+
+
 class ThreadTestCase(torch._dynamo.test_case.TestCase):
     def setUp(self):
         super().setUp()
+        # A native thread that takes the GIL aborts a process that is exiting: see docs/limits.md.
+        self.addCleanup(_drain_autograd_threads)
+        if not hasattr(torch._C, "_remove_obj_from_tls"):
+            joins = mock.patch.object(threading.Thread, "join", _join_native_thread)
+            joins.start()
+            self.addCleanup(joins.stop)
         # The first FakeTensorMode must not belong to a thread that exits.
         with FakeTensorMode():
             pass
