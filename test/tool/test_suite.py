@@ -141,6 +141,16 @@ def test_what_fails_the_run(tool, root, file, old, new, saying):
     tool.refuses("test", "--only", "fork", saying=saying)
 
 
+def test_a_cause_for_each_release(tool, root):
+    rows = """[
+        { cause = "'shared' != 'thread'", releases = ">=2.10" },
+        { cause = "deadlock", releases = "<2.10" },
+    ]"""
+    edit_file(root / "test/regressions.toml", """{ cause = "'shared' != 'thread'" }""", rows)
+    tool.succeeds("test", "--only", "fork", "--torch", "2.10")
+    tool.refuses("test", "--only", "fork", "--torch", "2.9", saying="but not with 'deadlock'")
+
+
 def test_upstream_reports_each_difference(tool, root, fork, tmp_path):
     source = tmp_path / "pytorch"
     source.mkdir()

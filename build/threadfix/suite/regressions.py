@@ -89,15 +89,19 @@ def _parse_class(key: str, table: dict[str, Any], manifest: Manifest) -> Regress
     test_tiers = {f"{key}::{test}": own for test, own in table.get("tiers", {}).items()}
     if unknown := {tier, *test_tiers.values()} - {*TIERS}:
         raise ValueError(f"there is no tier {min(unknown)}")
-    failures = []
-    for test, row in table.get("fails_on_stock", {}).items():
-        smaller = row.get("on_smaller_tier", row["cause"])
-        failures.append(
-            StockFailure(
-                f"{key}::{test}",
-                re.compile(row["cause"]),
-                SpecifierSet(row.get("releases", needed)),
-                None if smaller is False else re.compile(smaller),
-            )
-        )
-    return RegressionClass(file, name, fix, tuple(failures), tier, test_tiers)
+    failures = tuple(
+        _parse_failure(f"{key}::{test}", row, needed)
+        for test, rows in table.get("fails_on_stock", {}).items()
+        for row in (rows if isinstance(rows, list) else [rows])
+    )
+    return RegressionClass(file, name, fix, failures, tier, test_tiers)
+
+
+def _parse_failure(test: str, row: dict[str, Any], needed: str) -> StockFailure:
+    smaller = row.get("on_smaller_tier", row["cause"])
+    return StockFailure(
+        test,
+        re.compile(row["cause"]),
+        SpecifierSet(row.get("releases", needed)),
+        None if smaller is False else re.compile(smaller),
+    )
