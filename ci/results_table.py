@@ -12,7 +12,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from threadfix.series.tier import TIERS
+from threadfix.series.tier import MINIMAL
 from threadfix.system.errors import ThreadfixError, exit_status
 
 Report = dict[str, Any]
@@ -72,11 +72,9 @@ def table(reports: list[Report]) -> str:
     return markdown([list(row) for row in zip(*columns, strict=True)])
 
 
-def smaller_tiers(reports: list[Report]) -> str:
-    rows = [["tier", "release", "passed / skipped", "next tier's tests that fail", "run"]]
-    for report in sorted(reports, key=lambda report: TIERS.index(report["tier"])):
-        later = str(list(report["next_tier"].values()).count("failed"))
-        rows.append([report["tier"], report["release"], totals(report), later, verdict(report)])
+def minimal_table(reports: list[Report]) -> str:
+    rows = [["tier", "release", "passed / skipped", "run"]]
+    rows += [[MINIMAL, report["release"], totals(report), verdict(report)] for report in reports]
     return markdown(rows)
 
 
@@ -84,20 +82,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="what was given to --report")
     folder = parser.parse_args().folder
-    reports, smaller = (
-        [json.loads(path.read_bytes()) for p in prefixes for path in folder.glob(f"{p}[0-9]*.json")]
-        for prefixes in ([""], [f"{tier}-" for tier in TIERS])
+    reports, minimal = (
+        [json.loads(path.read_bytes()) for path in folder.glob(f"{prefix}[0-9]*.json")]
+        for prefix in ("", f"{MINIMAL}-")
     )
-    if not reports or any(report.get("format") != 1 for report in (*reports, *smaller)):
+    if not reports or any(report.get("format") != 1 for report in (*reports, *minimal)):
         raise ThreadfixError(
             f"{folder} has no reports, or some in another format.",
             "Write them with `./setup.sh test --report DIR`.",
         )
-    for group in (reports, smaller):
+    for group in (reports, minimal):
         group.sort(key=lambda report: Version(report["release"]))
     print(table(reports))
-    if smaller:
-        print(f"\n{smaller_tiers(smaller)}")
+    if minimal:
+        print(f"\n{minimal_table(minimal)}")
     print(f"\n{LEGEND}")
     return 0
 

@@ -1,9 +1,9 @@
 """
 Stock against patched. THREADFIX_STOCK names one Python. THREADFIX_PATCHED names one with
-the full tier, and THREADFIX_CORE and THREADFIX_MINIMAL others; any of the three will do.
+the full tier, and THREADFIX_MINIMAL one with the minimal tier; either will do.
 
 The test_* files never import torch. They put questions to server.py, which runs in each
-Python and answers from the ask_* files. Stock's answers serve all the tiers.
+Python and answers from the ask_* files. Stock's answers serve both tiers.
 """
 
 import functools

@@ -6,37 +6,20 @@ A key is a regular expression for the start of a line that a test would fail wit
 
 import re
 
-_BELOW_FULL = {
-    r"the flag of \w+, in a pool that it starts: ": (
-        "The tracing and exporting flags belong to one thread."
-    ),
-}
-
-_FROM_CORE = {
-    r"torch\.cuda\.graphs\.CUDAGraph\.register_generator_state: ": (
-        "It is a Python method, in place of a native one."
-    ),
-    r"torch\._dynamo\.mutation_guard\._GenerationTracker(\.__init__|\.generation)?: ": (
-        "On 2.16, generation is a property, so that saved artifacts begin their "
-        "own thread's."
-    ),
-}
-
 KNOWN = {
-    "minimal": _BELOW_FULL,
-    "core": {
-        **_BELOW_FULL,
-        **_FROM_CORE,
-        r"program: compile \w+ draws_in_pool": (
-            "Only the compiling thread has generators of its own, so the draws of a "
-            "backend's worker advance the program's stream."
-        ),
-        r"a warm function inside (a backend|preserve_rng_state): \[.*'2 compiles'": (
-            "Its guards see the dispatch key of those generators, so it compiles once more."
+    "minimal": {
+        r"the flag of \w+, in a pool that it starts: ": (
+            "The tracing and exporting flags belong to one thread."
         ),
     },
     "full": {
-        **_FROM_CORE,
+        r"torch\.cuda\.graphs\.CUDAGraph\.register_generator_state: ": (
+            "It is a Python method, in place of a native one."
+        ),
+        r"torch\._dynamo\.mutation_guard\._GenerationTracker(\.__init__|\.generation)?: ": (
+            "On 2.16, generation is a property, so that saved artifacts begin their "
+            "own thread's."
+        ),
         r"aot_compile of reads_config, saved on full and loaded on stock: ": (
             "On 2.16, its guards on globals name an attribute that stock lacks."
         ),

@@ -10,7 +10,6 @@ from pathlib import Path
 _VARIABLES = {
     "stock": "THREADFIX_STOCK",
     "minimal": "THREADFIX_MINIMAL",
-    "core": "THREADFIX_CORE",
     "full": "THREADFIX_PATCHED",
 }
 PYTHONS = {name: os.environ[v] for name, v in _VARIABLES.items() if os.environ.get(v)}

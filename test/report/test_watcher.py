@@ -34,7 +34,7 @@ def test_calls_beside_a_compile(run, release):
 
 def test_draws_beside_compiles(run):
     _, report = run("draws_beside_compiles")
-    assert (count(report, "rewound"), tier(report)) == (3, "core")
+    assert (count(report, "rewound"), tier(report)) == (3, "full")
     assert "compiling threads: compiler_0, tuner_0" in report
     assert "brief_0" in report and "devices: cpu\n" in report
 
@@ -44,13 +44,13 @@ def test_draws_beside_compiles(run):
 )
 def test_draws_on_the_stand_in_for_cuda(run):
     _, report = run("draws_on_cuda", cuda=True)
-    assert (count(report, "rewound"), tier(report)) == (3, "core")
+    assert (count(report, "rewound"), tier(report)) == (3, "full")
     assert "devices: cuda:0\n" in report
 
 
 def test_limit_across_devices(run):
     _, report = run("two_devices")
-    assert (count(report, "recompile limit"), tier(report)) == (1, "core")
+    assert (count(report, "recompile limit"), tier(report)) == (1, "full")
     assert "frames: shift (" in report and "devices: cpu, meta\n" in report
 
 

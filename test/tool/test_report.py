@@ -106,8 +106,8 @@ def test_torch_that_the_watcher_does_not_fit_still_imports(start, tmp_path):
     ("kinds", "tier"),
     [
         ([Kind.UNCOMPILED], "minimal"),
-        ([Kind.FX_ERROR, Kind.REWIND], "core"),
-        ([Kind.LIMIT, Kind.FX_ERROR], "core"),
+        ([Kind.FX_ERROR, Kind.REWIND], "full"),
+        ([Kind.LIMIT, Kind.FX_ERROR], "full"),
         ([Kind.FAILURE], "none"),
     ],
 )

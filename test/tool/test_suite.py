@@ -98,7 +98,7 @@ def root(tool, tmp_path, monkeypatch):
 @pytest.fixture
 def tiers(fork):
     def assign(data):
-        data["fixes"]["flag"]["tier"], data["fixes"]["guard"]["tier"] = "minimal", "core"
+        data["fixes"]["flag"]["tier"] = "minimal"
 
     edit_manifest(fork, assign)
 
@@ -116,10 +116,9 @@ def test_all_releases_and_their_table(tool, root, tiers, monkeypatch):
         "| all tests, passed / skipped | 3 / 1 | 4 / 1 |",
         "| run | passed | passed |",
         "",
-        "| tier | release | passed / skipped | next tier's tests that fail | run |",
-        "| --- | --- | --- | --- | --- |",
-        "| minimal | 2.10.0 | 3 / 1 | 1 | passed |",
-        "| core | 2.10.0 | 4 / 1 | 0 | passed |",
+        "| tier | release | passed / skipped | run |",
+        "| --- | --- | --- | --- |",
+        "| minimal | 2.10.0 | 3 / 1 | passed |",
     ]
 
 
@@ -255,7 +254,7 @@ def test_given_environments_must_be_a_pair(tool, pythons, tmp_path):
         (["--stock", stock, "--patched", stock], "is not patched"),
         (["--stock", patched, "--patched", patched], "is not stock"),
         (["--stock", other, "--patched", patched], "differ in more than the patches"),
-        (["--stock", stock, "--patched", patched, "--tier", "core"], "has the tier full"),
+        (["--stock", stock, "--patched", patched, "--tier", "minimal"], "has the tier full"),
         (["--quick"], "go with --upstream"),
     ]:
         tool.refuses("test", "--only", "fork", *options, saying=saying)
@@ -355,22 +354,18 @@ def test_each_tier_has_its_own_differences(tool, root, tiers, differential):
     (root / "test/cuda_differential").mkdir()
     (root / "test/cuda_differential/test_cuda.py").write_text("""
 import os
-def test_side(): assert "/core/" not in os.environ["THREADFIX_PATCHED"]
+def test_side(): assert "/minimal/" not in os.environ["THREADFIX_PATCHED"]
 """)
     options = ["--only", "differential", "--torch", "2.10", *(f"--tier={t}" for t in TIERS)]
-    ran = tool.refuses("test", *options, saying="torch 2.10.0 (core): test/cuda_differential")
+    ran = tool.refuses("test", *options, saying="torch 2.10.0 (minimal): test/cuda_differential")
     assert ran.out.splitlines() == [
-        "Stock against patched 2.10.0 (minimal): 3 checks agree, 0 differ",
-        "Stock against patched 2.10.0 (core): 2 checks agree, 1 differ",
+        "Stock against patched 2.10.0 (minimal): 2 checks agree, 1 differ",
         "Stock against patched 2.10.0: 2 checks agree, 1 differ",
     ]
 
 
-def test_tier_passes_its_own_tests_and_fails_those_of_the_next(tool, root, tiers, tmp_path):
+def test_tier_passes_its_own_tests(tool, root, tiers, tmp_path):
     added = """
-    def test_later(self):
-        self.fail()
-
 class UnlistedTests(unittest.TestCase):
     def test_on_full_only(self):
         self.fail()
@@ -378,29 +373,19 @@ class UnlistedTests(unittest.TestCase):
 class PlainTests(unittest.TestCase):
     def test_without_a_fix(self):
         pass
+
+    def test_later(self):
+        self.fail()
 """
     (root / TESTS).write_text(SOURCE + added)
-    listed = f'tiers.test_later = "full"\n["{TESTS}::PlainTests"]\ntier = "core"\n'
+    listed = f'["{TESTS}::PlainTests"]\ntier = "minimal"\ntiers.test_later = "full"\n'
     (root / "test/regressions.toml").write_text(REGRESSIONS + listed)
-    options = ["--only", "fork", "--tier", "core", "--tier", "minimal", "--report", tmp_path]
+    options = ["--only", "fork", "--tier", "minimal", "--report", tmp_path]
     assert tool.succeeds("test", *options).out.splitlines() == [
         "Regression tests that fail on stock 2.10.0 (minimal): 3",
-        "Regression tests of the next tier that fail on 2.10.0 (minimal): 1",
-        "torch-2.10.0 (minimal): 3 passed, 0 failed, 1 skipped",
-        "Regression tests that fail on stock 2.10.0 (core): 4",
-        "Regression tests of the next tier that fail on 2.10.0 (core): 0",
-        "torch-2.10.0 (core): 5 passed, 0 failed, 1 skipped",
+        "torch-2.10.0 (minimal): 4 passed, 0 failed, 1 skipped",
     ]
-    assert json.loads((tmp_path / "core-2.10.0.json").read_text())["tier"] == "core"
-
-
-def test_next_tiers_test_must_fail_unless_it_is_excused(tool, root, tiers):
-    both = "(eval_frame.guard, _symbolic_trace.flag), ('racy', 'shared')"
-    edit_file(root / TESTS, 'assertEqual(eval_frame.guard, "safe")', f"assertNotEqual({both})")
-    listing, options = root / "test/regressions.toml", ["--only", "fork", "--tier", "minimal"]
-    tool.refuses("test", *options, saying="test_guard must fail on minimal, but passed")
-    edit_file(listing, "'safe'\" }", "'safe'\", on_smaller_tier = false }")
-    tool.succeeds("test", *options)
+    assert json.loads((tmp_path / "minimal-2.10.0.json").read_text())["tier"] == "minimal"
 
 
 def test_all_resumes(tool, root, fork, tmp_path):
@@ -435,7 +420,7 @@ def test_a_pass_holds_only_for_the_same_patches_and_tests(root, fork, empty_cach
     for file in (root / TESTS, next(fork.glob("dynamo/*.patch"))):
         record().keep({"problems": []})
         assert record().passed()
-        assert not record("core").passed()
+        assert not record("minimal").passed()
         file.write_text(file.read_text().replace("safe", "sound"))
         assert not record().passed()
     (root / "test/dynamo/__pycache__").mkdir()
@@ -512,7 +497,7 @@ def test_tiers_are_one_install_and_are_discarded(
     with venvs.prepared_tiers(manifest, request, python, TIERS, keep=False) as pairs:
         pythons = [pairs[0].stock, *(pair.patched for pair in pairs)]
         shown = [output(python, "-c", f"{code}; print(flag, guard)") for python in pythons]
-        assert shown == ["shared racy", "thread racy", "thread safe", "thread safe"]
+        assert shown == ["shared racy", "thread racy", "thread safe"]
         assert len({path.stat().st_ino for path in empty_cache.rglob("libtorch.so")}) == 1
     assert [path for path in empty_cache.rglob("*") if path.is_file()] == []
 

@@ -31,7 +31,7 @@ from test_installed import status
 from threadfix.source import command as source
 from threadfix.system.files import write_files
 
-TIERS = {"flag": "minimal", "guard": "core", "turns": "full", "more": "full"}
+TIERS = {"flag": "minimal", "guard": "full", "turns": "full", "more": "full"}
 # The documented check, and what the three fixes that can be seen have made of torch.
 SHOW = """
 import json
@@ -42,7 +42,7 @@ from torch.fx._symbolic_trace import flag
 record = distribution("torch").read_text("threadfix/provenance.json")
 print(json.loads(record).get("tier", "full") if record else None, flag, guard)
 """
-SHOWN = {"minimal": "minimal thread racy", "core": "core thread safe", "full": "full turn safe"}
+SHOWN = {"minimal": "minimal thread racy", "full": "full turn safe"}
 
 
 @pytest.fixture(scope="module")
@@ -88,24 +88,48 @@ def patch(folder, diff):
     return subprocess.run(command, cwd=folder, input=diff, text=True).returncode
 
 
-@pytest.mark.parametrize(
-    ("tier", "label"), [("minimal", ".minimal"), ("core", ".core"), ("full", "")]
-)
+@pytest.mark.parametrize(("tier", "label"), [("minimal", ".minimal"), ("full", "")])
 def test_wheel(tool, venv, wheel, tier, label):
     tagged = tool.succeeds("build", "--wheel", wheel, "--tier", tier, "--keep-version").wheel
     assert tagged.name == f"torch-2.10.0-3threadfix1{label}-{TAG}.whl"
     built = tool.succeeds("build", "--wheel", wheel, "--tier", tier).wheel
     assert built.name == f"torch-2.10.0+cu128.threadfix1{label}-3-{TAG}.whl"
     assert (show(venv.install(built)), status(tool, venv)["tier"]) == (SHOWN[tier], tier)
-    tool.succeeds("install", venv.path, "--tier", "core")
-    assert show(venv) == SHOWN["core"]
-    assert tier == "core" or venv.uv("freeze") == "torch==2.10.0"
+    other = "full" if tier == "minimal" else "minimal"
+    tool.succeeds("install", venv.path, "--tier", other)
+    assert (show(venv), venv.uv("freeze")) == (SHOWN[other], "torch==2.10.0")
+
+
+@pytest.mark.parametrize("command", ["build", "install", "run", "diff", "list", "test"])
+def test_core_is_refused(tool, command, capfd):
+    with pytest.raises(SystemExit, match="2"):
+        tool.run(command, "--tier", "core")
+    assert "core is now part of full. Use --tier full" in capfd.readouterr().err
+
+
+def test_patch_folder_that_names_core_opens_as_full(tool, fork, venv, wheel):
+    edit_manifest(fork, lambda data: data["fixes"]["guard"].update(tier="core"))
+    tool.succeeds("check", "--wheel", wheel)
+    assert tool.succeeds("list").out.endswith("minimal  flag\nfull     guard, turns, more\n")
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_venv_that_has_core(tool, venv, wheel, upgraded):
+    before = snapshot(venv.install(wheel).site)
+    tool.succeeds("install", venv.path, "--tier", "minimal")
+    edit_file(next(venv.site.glob("*/threadfix/provenance.json")), '"minimal"', '"core"')
+    assert (status(tool, venv)["state"], status(tool, venv)["tier"]) == ("outdated", "core")
+    if upgraded:
+        assert "core is now part of full" in tool.succeeds("install", venv.path).err
+        assert show(venv) == SHOWN["full"]
+    tool.succeeds("revert", venv.path)
+    assert snapshot(venv.site) == before
 
 
 def test_install_changes_the_tier_only_when_asked(tool, venv, wheel):
     before = snapshot(venv.install(wheel).site)
     assert (show(venv), status(tool, venv)["tier"]) == ("None shared racy", None)
-    for tier in ("core", "full", "minimal"):
+    for tier in ("full", "minimal"):
         tool.succeeds("install", venv.path, "--tier", tier)
         assert "Already patched" in tool.succeeds("install", venv.path).out
         assert show(venv) == SHOWN[tier]
@@ -128,7 +152,7 @@ def test_newer_series_keeps_the_tier(tool, fork, venv, wheel):
 
 def test_verify_runs_the_races_of_the_tier(tool, venv, wheel):
     venv.install(wheel)
-    for tier, count in (("minimal", 1), ("core", 2), ("full", 3)):
+    for tier, count in (("minimal", 1), ("full", 3)):
         tool.succeeds("install", venv.path, "--tier", tier)
         races = json.loads(tool.run("status", venv.path, "--verify", "--json").out)["races"]
         assert len(races) == count and ("module_call_during_trace" in races) == (tier == "full")
@@ -139,19 +163,18 @@ def test_run(tool, venv, wheel, installed):
     venv.install(wheel)
     if installed:
         tool.succeeds("install", venv.path, "--tier", installed)
-    for tier in ("minimal", "core"):
-        assert run(venv, "--tier", tier) == (f"{SHOWN[tier]}\n", "")
+    assert run(venv, "--tier", "minimal") == (f"{SHOWN['minimal']}\n", "")
     assert run(venv) == (f"{SHOWN['full']}\n", "")
 
 
 def test_run_up_to_a_fix_claims_only_a_whole_tier(tool, fork, venv, wheel):
     venv.install(wheel)
     assert run(venv, "--up-to", "flag") == (f"{SHOWN['minimal']}\n", "")
-    assert run(venv, "--up-to", "turns") == ("core turn safe\n", "")
+    assert run(venv, "--up-to", "turns") == ("minimal turn safe\n", "")
     edit_manifest(fork, lambda data: data["fixes"]["guard"].update(tier="minimal"))
     assert run(venv, "--up-to", "flag") == ("None thread racy\n", "")
     assert "in order: flag, guard, turns, more" in run(venv, "--up-to", "other")[1]
-    assert "tier full, not core" in run(venv, "--up-to", "turns", "--tier", "core")[1]
+    assert "tier full, not minimal" in run(venv, "--up-to", "turns", "--tier", "minimal")[1]
 
 
 def test_release_that_needs_nothing_from_a_tier(tool, venv, tmp_path):
@@ -166,19 +189,19 @@ def test_release_that_needs_nothing_from_a_tier(tool, venv, tmp_path):
     assert note in tool.succeeds("install", venv.path, "--tier", "minimal").err
     assert note in tool.succeeds("status", venv.path).out
     assert sources(venv.site) == before
-    assert run(venv, "--tier", "core")[0] == "core shared safe\n"
+    assert run(venv)[0] == "full shared safe\n"
 
 
 def test_list(tool):
     listing = tool.succeeds("list", "--tier", "minimal").out
     assert "flag" in listing and "guard" not in listing
     assert listing.endswith("nothing from the tier minimal: torch 2.11.0.\n")
-    assert tool.succeeds("list").out.endswith("core     guard\nfull     turns, more\n")
+    assert tool.succeeds("list").out.endswith("minimal  flag\nfull     guard, turns, more\n")
 
 
 def test_store_without_tiers_gives_no_smaller_one(tool, fork, wheel):
     (fork / "fixes.toml").write_text("")
-    tool.refuses("build", "--wheel", wheel, "--tier", "core", saying="so it has no core")
+    tool.refuses("build", "--wheel", wheel, "--tier", "minimal", saying="so it has no minimal")
 
 
 def test_check_covers_the_prefixes_and_their_order(tool, fork, wheel):
@@ -186,12 +209,12 @@ def test_check_covers_the_prefixes_and_their_order(tool, fork, wheel):
     lock = (fork / "hashes.lock").read_text()
     edit_file(fork / "hashes.lock", f"step {TRACE} 2.10.0 flag ", f"step {TRACE} 2.10.0 flag 0")
     tool.refuses("check", "--wheel", wheel, saying=f"another hash for {TRACE} after flag")
-    tool.refuses("build", "--wheel", wheel, "--tier", "core", saying="check --update")
+    tool.refuses("build", "--wheel", wheel, "--tier", "minimal", saying="check --update")
     (fork / "hashes.lock").write_text(lock)
-    edit_manifest(fork, lambda data: data["fixes"]["more"].update(tier="core"))
-    saying = "not in tier order: more (core) comes after turns (full)"
+    edit_manifest(fork, lambda data: data["fixes"]["more"].update(tier="minimal"))
+    saying = "not in tier order: more (minimal) comes after turns (full)"
     tool.refuses("check", "--wheel", wheel, saying=saying)
-    tool.refuses("build", "--wheel", wheel, "--tier", "core", saying=saying)
+    tool.refuses("build", "--wheel", wheel, "--tier", "minimal", saying=saying)
     tool.succeeds("checkout", "2.10.0", "repo", "--wheel", wheel)
     assert saying in tool.succeeds("export", "repo").err
 
@@ -205,7 +228,9 @@ def test_tier_reaches_a_build_from_source(tool, monkeypatch):
     assert "needs nothing" in tool.succeeds(*options, "--torch", "2.11.0").out
 
 
-@pytest.mark.parametrize(("start", "tier"), [(None, "core"), (None, "full"), ("full", "minimal")])
+@pytest.mark.parametrize(
+    ("start", "tier"), [(None, "minimal"), (None, "full"), ("full", "minimal")]
+)
 def test_diff_gives_what_install_does(tool, venv, wheel, tmp_path, monkeypatch, start, tier):
     venv.install(wheel)
     if start:
@@ -222,11 +247,16 @@ def test_diff_gives_what_install_does(tool, venv, wheel, tmp_path, monkeypatch, 
 
 def test_diff_of_a_release(tool, wheel, index, tmp_path):
     index.publish(wheel)
-    counts = tool.succeeds("diff", "--torch", "2.10", "--tier", "core", "--stat").out
-    assert counts.endswith(" 3 files changed, 3 insertions(+), 2 deletions(-)\n")
+    counts = tool.succeeds("diff", "--torch", "2.10", "--tier", "minimal", "--stat").out
+    assert counts.endswith(" 2 files changed, 2 insertions(+), 1 deletions(-)\n")
     packaged = Venv(tmp_path / "packaged").install(wheel)
-    assert patch(packaged.site, tool.succeeds("diff", "--wheel", wheel, "--tier", "core").out) == 0
-    assert (status(tool, packaged)["state"], status(tool, packaged)["tier"]) == ("patched", "core")
+    assert (
+        patch(packaged.site, tool.succeeds("diff", "--wheel", wheel, "--tier", "minimal").out) == 0
+    )
+    assert (status(tool, packaged)["state"], status(tool, packaged)["tier"]) == (
+        "patched",
+        "minimal",
+    )
     tool.refuses("diff", packaged.path, "--torch", "2.11", saying="is for --torch 2.10.0")
 
 

@@ -103,8 +103,8 @@ class CountTests(unittest.TestCase):
     @needs_transformers
     def test_server_that_must_not_wait_without_stances_per_thread(self):
         server = "examples/llama_server.py no-wait --device=cpu --shapes=1"
-        self.check("core", server, "uncompiled_calls")
-        self.check("core", server, "waits", prelude=STANCE_ENDED)
+        self.check("minimal", server, "uncompiled_calls")
+        self.check("minimal", server, "waits", prelude=STANCE_ENDED)
 
     @unittest.skipIf(torch.__version__ >= "2.13", "stock's workers can use CUDA graphs")
     def test_features_on_stock(self):

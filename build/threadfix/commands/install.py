@@ -20,7 +20,7 @@ from threadfix.installed.environment import Environment
 from threadfix.overlay.store import try_out
 from threadfix.series.manifest import Manifest
 from threadfix.series.series import Series
-from threadfix.series.tier import FULL
+from threadfix.series.tier import FULL, RETIRED, RETIRED_NOTE
 from threadfix.system.cache import cache_dir
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.process import stream
@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"Already patched: {torch}{tier}")
     else:
         print(f"Patched {torch}{tier}")
+        if torch.recorded_tier == RETIRED and series.tier == FULL:
+            say(f"Its {RETIRED_NOTE}, so it has {FULL}.")
         say("Restart any process that has imported it. `revert` undoes this.")
     return 0
 

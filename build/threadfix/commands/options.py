@@ -6,7 +6,7 @@ from pathlib import Path
 
 from threadfix.series.manifest import normalize_release
 from threadfix.series.series import Series
-from threadfix.series.tier import FULL, TIERS
+from threadfix.series.tier import FULL, MINIMAL, RETIRED, RETIRED_NOTE, TIERS
 from threadfix.series.variant import Variant
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.progress import say
@@ -43,11 +43,20 @@ def add_as_release(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def tier_option(text: str) -> str:
+    if text == RETIRED:
+        raise argparse.ArgumentTypeError(
+            f"the {RETIRED_NOTE}. Use --tier {FULL}, or --tier {MINIMAL} to end only the crash."
+        )
+    return text
+
+
 def add_tier(parser: argparse.ArgumentParser, *, keeps: bool = False) -> None:
     """If the command `keeps` an environment's tier, the default is None."""
     default = f"the one that is installed, or else {FULL}" if keeps else FULL
     parser.add_argument(
         "--tier",
+        type=tier_option,
         choices=TIERS,
         default=None if keeps else FULL,
         help=f"how many of the fixes to take (default: {default})",

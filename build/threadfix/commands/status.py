@@ -12,7 +12,7 @@ from threadfix.installed.environment import Environment
 from threadfix.installed.state import inspect
 from threadfix.installed.verify import run_races
 from threadfix.series.manifest import Manifest
-from threadfix.series.tier import FULL
+from threadfix.series.tier import FULL, RETIRED, RETIRED_NOTE
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.progress import say
 
@@ -61,7 +61,7 @@ def _report(
         "location": str(torch.site),
         "method": torch.provenance.method if torch.provenance else None,
         "patched_as": torch.provenance.patched_as if torch.provenance else None,
-        "tier": series.tier if torch.provenance or status.state == "patched" else None,
+        "tier": series.tier if status.state == "patched" else torch.recorded_tier,
         "up_to": series.up_to,
         "fixes": status.fixes,
         "available_fixes": available,
@@ -82,6 +82,8 @@ def _describe(torch: Distribution, manifest: Manifest, report: dict[str, Any]) -
         lines.append(f"It was given the patches of {report['patched_as']}, with --as.")
     if report["up_to"]:
         lines.append(f"It has the series up to {report['up_to']}.")
+    elif report["tier"] == RETIRED:
+        lines.append(f"Its {RETIRED_NOTE}, which `install` gives it.")
     elif report["tier"] not in (None, FULL):
         empty = report["state"] == "patched" and not report["fixes"]
         note = ", from which this release needs nothing" if empty else ""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from threadfix.commands.options import tier_option
 from threadfix.installed.environment import Environment
 from threadfix.series.manifest import Manifest
 from threadfix.series.tier import TIERS
@@ -57,7 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--patched", type=Path, action="append", metavar="PYTHON", help="once for each tier"
     )
     parser.add_argument(
-        "--tier", choices=TIERS, action="append", default=[], help="may be repeated (default: full)"
+        "--tier",
+        type=tier_option,
+        choices=TIERS,
+        action="append",
+        default=[],
+        help="may be repeated (default: full)",
     )
     parser.add_argument("--python", help="a version such as 3.14, or a path (default: the tool's)")
     parser.add_argument(

@@ -48,7 +48,7 @@ def _add_torch(rows: dict[str, str], torch: Distribution, manifest: Manifest) ->
     fit = fit_for(manifest, torch)
     series, record = fit.series, torch.provenance
     status = inspect(torch, series, assumed=bool(fit.assumed_for))
-    rows["tier"] = (series.tier if record or status.state == "patched" else None) or "none"
+    rows["tier"] = (series.tier if status.state == "patched" else torch.recorded_tier) or "none"
     rows["series"] = f"{LABEL}{series.revision}.s{series.digest} of {series.release.version}"
     if record:
         up_to = f", up to {record.up_to}" if record.up_to else ""

@@ -8,7 +8,7 @@ from threadfix.installed.distribution import REINSTALL, Distribution
 from threadfix.series.hashes import hash_of
 from threadfix.series.manifest import Manifest
 from threadfix.series.series import Change, Series
-from threadfix.series.tier import FULL, TIERS
+from threadfix.series.tier import FULL, TIERS, successor
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import Files, read_files
 from threadfix.wheels.dist_info import record_lists
@@ -36,7 +36,7 @@ def fit_for(
 
 def _present_prefix(manifest: Manifest, torch: Distribution) -> tuple[str, str | None]:
     if record := torch.provenance:
-        return (FULL, record.up_to) if record.up_to else (record.tier or FULL, None)
+        return (FULL, record.up_to) if record.up_to else (successor(record.tier or FULL), None)
     # The output of `diff` leaves no record, so the files have to tell.
     release = manifest.releases.get(torch.release)
     found = torch.read(release.files if release else ())

@@ -52,6 +52,10 @@ class Distribution:
         debris = tuple(filter(Path.exists, [*labelled, stock[0] / FOLDER]))
         return cls(site, stock[0], *build, None, False, debris, leftovers)
 
+    @property
+    def recorded_tier(self) -> str | None:
+        return self.provenance.tier if self.provenance else None
+
     def read(self, paths: Iterable[str]) -> dict[str, bytes]:
         return read_files(self.site, (path for path in paths if path not in self.leftovers.modules))
 

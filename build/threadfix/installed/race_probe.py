@@ -91,7 +91,7 @@ def main() -> None:
     for race, tier in (
         (compiled_call_during_trace, "minimal"),
         (module_call_during_trace, "full"),
-        (random_numbers_during_compile, "core"),
+        (random_numbers_during_compile, "full"),
     ):
         if tier not in sys.argv:
             continue

@@ -49,8 +49,8 @@ def _is_patched(package: str) -> bool:
     """Whether another torch has all of the overlay's tier."""
     if os.path.exists(os.path.join(package, "utils", "_compile_lock.py")):  # Only `full` has it.
         return True
-    tiers = [None, "minimal", "core", "full"]
-    return tiers.index(_tier(os.path.dirname(package))) >= max(tiers.index(_tier(SITE)), 1)
+    other = _tier(os.path.dirname(package))
+    return other == "full" or (other is not None and _tier(SITE) != "full")
 
 
 class _Guard:

@@ -21,11 +21,11 @@ _FINDINGS = {
     Kind.UNCOMPILED: _Finding(
         "call", "would have run uncompiled during another thread's FX trace", "minimal", False
     ),
-    Kind.REWIND: _Finding("compile", "would have rewound other threads' random numbers", "core"),
+    Kind.REWIND: _Finding("compile", "would have rewound other threads' random numbers", "full"),
     Kind.POSSIBLE_REWIND: _Finding(
-        "compile", "rewound random numbers while other threads were running", "core", False
+        "compile", "rewound random numbers while other threads were running", "full", False
     ),
-    Kind.LIMIT: _Finding("frame", "would have hit the recompile limit across devices", "core"),
+    Kind.LIMIT: _Finding("frame", "would have hit the recompile limit across devices", "full"),
 }
 _POSSIBLE = "The numbers may be the compile's own. Run the report on the default tier to tell."
 _NOT_WATCHED = (

@@ -18,7 +18,7 @@ from packaging.version import InvalidVersion, Version
 
 from threadfix.series.hashes import LOCK_FILE, FileHashes, Locked, Steps, parse_hashes, read_lock
 from threadfix.series.tables import CORRECT, Table, read_lines
-from threadfix.series.tier import FULL, TIERS
+from threadfix.series.tier import FULL, TIERS, successor
 from threadfix.series.variant import CPU, Variant
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import is_inside
@@ -172,7 +172,7 @@ def _parse_fixes(top: Table, *, has_subjects: bool) -> dict[str, Fix]:
             upstream=row.get("upstream", bool, True),
             subject=row.get("subject", str, None if has_subjects else name),
             includes=row.texts("includes", optional=True),
-            tier=row.get("tier", str, FULL),
+            tier=successor(row.get("tier", str, FULL)),
         )
         if fix.tier not in TIERS:
             raise row.error(f"'tier' must be one of {', '.join(TIERS)}, not {fix.tier!r}")

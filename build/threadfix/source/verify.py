@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from threadfix.installed.verify import run_races_with
-from threadfix.series.tier import TIERS
+from threadfix.series.tier import MINIMAL
 from threadfix.series.variant import Variant
 from threadfix.source import libraries
 from threadfix.source.interpreter import Interpreter, Venv
@@ -31,7 +31,7 @@ def verify_wheel(wheel: Path, variant: Variant, interpreter: Interpreter, folder
     if found != variant.option:
         raise ThreadfixError(f"the compiled wheel is for {found}, not {variant.option}.", hint)
     # Every tier mends these, and they need nothing that a build's switches could leave out.
-    races = run_races_with([venv.python, "-I"], TIERS[0], _NO_HELP)
+    races = run_races_with([venv.python, "-I"], MINIMAL, _NO_HELP)
     if failed := [f"  {race}: {fault}" for race, fault in races.items() if fault]:
         raise ThreadfixError("\n".join(["the compiled wheel failed its check:", *failed]), hint)
     shutil.rmtree(folder)

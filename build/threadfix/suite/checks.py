@@ -74,10 +74,8 @@ def summary(check: Check, outcome: Outcome) -> str:
             f"Stock against patched {check.torch}: {count('differential', 'passed')} checks "
             f"agree, {count('differential', 'failed', 'crashed')} differ"
         )
-    later = f"Regression tests of the next tier that fail on {check.torch}"
     lines = [
         f"Regression tests that fail on stock {check.torch}: {count('stock', 'failed')}",
-        *([] if check.tier == FULL else [f"{later}: {count('next_tier', 'failed')}"]),
         f"torch-{check.torch}: {count('patched', 'passed')} passed, "
         f"{count('patched', 'failed', 'crashed')} failed, {count('patched', 'skipped')} skipped",
     ]

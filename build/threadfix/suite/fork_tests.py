@@ -1,6 +1,6 @@
 """Run the fork's tests. A tier passes those of its own fixes.
 
-The regression tests of these fixes must fail on stock, and those of the next tier's on the tier.
+The regression tests of these fixes must fail on stock.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,13 +29,13 @@ HELPERS = ("test/dynamo", "test/simulated_devices", "test/stand_in_cuda")
 
 # The name of a log: the tier or "stock", and what runs there.
 Key = tuple[str, str]
+_FORKED, _UNFORKED = ("stock", "failures"), ("stock", "failures-cuda")
 
 
 @dataclass(frozen=True)
 class Result:
     stock: Run
     patched: Run
-    next_tier: Run  # The next tier's regression tests, on this one.
     fixes: dict[str, dict[str, Any]]
     problems: list[str]
 
@@ -44,7 +44,6 @@ class Result:
             "fixes": self.fixes,
             "stock": self.stock.outcomes,
             "patched": self.patched.outcomes,
-            "next_tier": self.next_tier.outcomes,
             "problems": self.problems,
         }
 
@@ -69,13 +68,11 @@ class ForkTests:
             for tier in self._tiers:
                 if chosen := self._chosen(tier, folders):
                     jobs[tier, group] = self._must_pass((tier, group), chosen)
-        for side in self._pythons:
-            tests = [failure.test for failure in self._failures(side)]
-            if forked := [test for test in tests if not test.startswith(_SELF_ISOLATING)]:
-                key = side, "failures"
-                jobs[key] = self._start(key, ["--fork-each", *forked], 300, env=WITHOUT_GPUS)
-            if others := [test for test in tests if test not in forked]:
-                jobs[side, "failures-cuda"] = self._start((side, "failures-cuda"), others, 600)
+        tests = [failure.test for failure in self._failures(max(self._tiers, key=TIERS.index))]
+        if forked := [test for test in tests if not test.startswith(_SELF_ISOLATING)]:
+            jobs[_FORKED] = self._start(_FORKED, ["--fork-each", *forked], 300, env=WITHOUT_GPUS)
+        if others := [test for test in tests if test not in forked]:
+            jobs[_UNFORKED] = self._start(_UNFORKED, others, 600)
         return jobs
 
     def results(self, runs: Mapping[Key, Run]) -> dict[str, Result]:
@@ -84,29 +81,18 @@ class ForkTests:
             tier: merged(runs[tier, group] for group in GROUPS if (tier, group) in runs)
             for tier in self._tiers
         }
-        patched = merged(passing.values())
-        failing = {side: self._failing(side, runs, patched) for side in self._pythons}
-        return {tier: self._result(tier, passing[tier], failing) for tier in self._tiers}
+        stock = self._on_stock(runs, merged(passing.values()))
+        return {tier: self._result(tier, passing[tier], stock) for tier in self._tiers}
 
     def _own(self, tier: str) -> list[RegressionClass]:
         return [cls for cls in self._included if covers(tier, cls.tier)]
 
-    def _stock_failures(self, tier: str) -> list[StockFailure]:
+    def _failures(self, tier: str) -> list[StockFailure]:
         return [
             failure
             for cls in self._own(tier)
             for failure in cls.failures_on(self._release.version)
             if failure.test not in cls.tests_beyond(tier)
-        ]
-
-    def _failures(self, side: str) -> list[StockFailure]:
-        if side == "stock":
-            return self._stock_failures(max(self._tiers, key=TIERS.index))
-        return [
-            failure
-            for cls in self._included
-            if cls.fix and TIERS.index(self._manifest.tier_of(cls.fix)) == TIERS.index(side) + 1
-            for failure in cls.failures_on_smaller_tier(self._release.version)
         ]
 
     def _chosen(self, tier: str, folders: Sequence[str]) -> list[str]:
@@ -139,28 +125,24 @@ class ForkTests:
             **options,
         )
 
-    def _failing(self, side: str, runs: Mapping[Key, Run], patched: Run) -> Run:
-        keys = [(side, "failures"), (side, "failures-cuda")]
-        run = merged(runs[key] for key in keys if key in runs)
+    def _on_stock(self, runs: Mapping[Key, Run], patched: Run) -> Run:
+        run = merged(runs[key] for key in (_FORKED, _UNFORKED) if key in runs)
         # These need a GPU or are slow, so each gets a new process in place of a fork.
         again = {
             test: self._start(
-                (side, test.partition("::")[2].replace("::", ".")), [test], 600, env=self._modes
+                ("stock", test.partition("::")[2].replace("::", ".")), [test], 600, env=self._modes
             )
             for test, outcome in run.outcomes.items()
             if outcome == "skipped" != patched.outcomes.get(test, "skipped")
         }
         return merged([run, *map(_crash_as_failure, side_by_side(again).values())])
 
-    def _result(self, tier: str, patched: Run, failing: Mapping[str, Run]) -> Result:
-        expected, later = self._stock_failures(tier), self._failures(tier)
-        on_stock = failing["stock"].only(failure.test for failure in expected)
-        # Whether a test that skips here could run on this machine, only a later tier can say.
-        later = [f for f in later if failing[tier].outcomes.get(f.test) != "skipped"]
+    def _result(self, tier: str, patched: Run, stock: Run) -> Result:
+        expected = self._failures(tier)
+        on_stock = stock.only(failure.test for failure in expected)
         problems = [
             *patched_problems(patched, self._own(tier)),
             *stock_problems(on_stock, patched, expected),
-            *stock_problems(failing[tier], patched, later, side=tier),
         ]
         fixes = {
             name: {
@@ -171,7 +153,7 @@ class ForkTests:
             for name, fix in self._manifest.fixes.items()
             if covers(tier, self._manifest.tier_of(name))
         }
-        return Result(on_stock, patched, failing[tier], fixes, problems)
+        return Result(on_stock, patched, fixes, problems)
 
 
 def _crash_as_failure(run: Run) -> Run:
@@ -197,21 +179,18 @@ def patched_problems(run: Run, classes: Sequence[RegressionClass]) -> Iterator[s
                 yield f"regressions.toml names {cls.path}::{cls.name}, which has no tests"
 
 
-def stock_problems(
-    stock: Run, patched: Run, expected: Sequence[StockFailure], side: str = "stock"
-) -> Iterator[str]:
-    """`stock` is a run without the tests' fixes, and `side` says where."""
+def stock_problems(stock: Run, patched: Run, expected: Sequence[StockFailure]) -> Iterator[str]:
     if expected and not stock.outcomes:
-        yield f"no test ran on {side}: pytest ended with status {stock.status}; see its log"
+        yield f"no test ran on stock: pytest ended with status {stock.status}; see its log"
         return
     for failure in expected:
         outcome = stock.outcomes.get(failure.test, "did not run")
         if outcome == "skipped" == patched.outcomes.get(failure.test):
             continue  # It needs something that this machine lacks, such as a GPU.
         if outcome != "failed":
-            yield f"{failure.test} must fail on {side}, but {outcome}"
+            yield f"{failure.test} must fail on stock, but {outcome}"
         elif not failure.cause.search(stock.texts[failure.test]):
             yield (
-                f"{failure.test} fails on {side}, but not with {failure.cause.pattern!r}:\n"
+                f"{failure.test} fails on stock, but not with {failure.cause.pattern!r}:\n"
                 + tail(stock.texts[failure.test], 8)
             )

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,6 @@ class StockFailure:
     test: str  # pytest's node id.
     cause: re.Pattern[str]
     releases: SpecifierSet
-    # On the tier before its fix's. None if that tier makes it pass.
-    cause_on_smaller_tier: re.Pattern[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,19 +43,9 @@ class RegressionClass:
     def failures_on(self, version: str) -> list[StockFailure]:
         return [failure for failure in self.failures if version in failure.releases]
 
-    def failures_on_smaller_tier(self, version: str) -> list[StockFailure]:
-        return [
-            replace(failure, cause=failure.cause_on_smaller_tier)
-            for failure in self.failures_on(version)
-            if failure.cause_on_smaller_tier
-        ]
-
     def demands_on(self, version: str) -> object:
         """All that it asks of one release, as plain values."""
-        causes = [
-            [(failure.test, failure.cause.pattern) for failure in failures]
-            for failures in (self.failures_on(version), self.failures_on_smaller_tier(version))
-        ]
+        causes = [(failure.test, failure.cause.pattern) for failure in self.failures_on(version)]
         return self.prefix, self.fix, self.tier, self.test_tiers, causes
 
     def tests_beyond(self, tier: str) -> list[str]:
@@ -98,10 +86,4 @@ def _parse_class(key: str, table: dict[str, Any], manifest: Manifest) -> Regress
 
 
 def _parse_failure(test: str, row: dict[str, Any], needed: str) -> StockFailure:
-    smaller = row.get("on_smaller_tier", row["cause"])
-    return StockFailure(
-        test,
-        re.compile(row["cause"]),
-        SpecifierSet(row.get("releases", needed)),
-        None if smaller is False else re.compile(smaller),
-    )
+    return StockFailure(test, re.compile(row["cause"]), SpecifierSet(row.get("releases", needed)))

@@ -18,7 +18,7 @@ from threadfix.installed.environment import Environment
 from threadfix.installed.state import inspect
 from threadfix.series.manifest import Manifest
 from threadfix.series.series import Series
-from threadfix.series.tier import FULL, TIERS
+from threadfix.series.tier import FULL, RETIRED, TIERS, successor
 from threadfix.system.cache import cache_dir
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import read_files, write_file
@@ -79,7 +79,7 @@ def given(manifest: Manifest, stock: Path, patched: Path) -> Pair:
         raise ThreadfixError(f"{torches[0]} is not stock.", "Give --stock an unchanged torch.")
     if inspect(torches[1], series).state == "stock":
         raise ThreadfixError(f"{torches[1]} is not patched.", "`install` patches it.")
-    tier = (torches[1].provenance and torches[1].provenance.tier) or FULL
+    tier = successor(torches[1].recorded_tier or FULL)
     logs = cache_dir("logs", f"given-{request.version}")
     return Pair(environments[0].python, environments[1].python, request, logs, tier)
 
@@ -151,7 +151,7 @@ def _install(manifest: Manifest, request: Request, python: Environment, home: Pa
     if read_files(home, ["installed.json"]).get("installed.json") == wanted:
         return
     (home / "installed.json").unlink(missing_ok=True)
-    for name in ("stock", *TIERS, "scratch"):
+    for name in ("stock", *TIERS, RETIRED, "scratch"):
         shutil.rmtree(home / name, ignore_errors=True)
     (home / "scratch").mkdir()
     if not venv.exists():
@@ -207,7 +207,7 @@ def _torch_and_scripts(folder: str, names: list[str]) -> list[str]:
 
 
 def _twin(manifest: Manifest, home: Path, name: str) -> Path:
-    """Hard links to the patched environment's files, as stock or a smaller tier has them."""
+    """Hard links to the patched environment's files, as stock or `minimal` has them."""
     twin, partial = home / name, home / "twin.partial"
     if not twin.exists():
         shutil.rmtree(partial, ignore_errors=True)

@@ -16,7 +16,7 @@ from typing import Literal
 from threadfix import __version__
 from threadfix.series.hashes import FileHashes, parse_hashes
 from threadfix.series.series import Change, Series
-from threadfix.series.tier import FULL, TIERS
+from threadfix.series.tier import FULL, RETIRED, TIERS
 from threadfix.series.variant import Variant
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import Files, is_inside, sha256
@@ -57,7 +57,7 @@ class Provenance:
     base: Mapping[str, str] = field(default_factory=dict)  # The wheel or source that was patched.
     fixes: tuple[str, ...] = ()
     patched_as: str | None = None  # The release that --as named. `release` is the build's own.
-    tier: str | None = FULL  # None only if `up_to` ends before the smallest does.
+    tier: str | None = FULL  # May be RETIRED. None if `up_to` ends before the smallest does.
     up_to: str | None = None
 
     @classmethod
@@ -99,7 +99,7 @@ class Provenance:
             named = dict.fromkeys(name.partition("/")[0] for name in data["patches"])
             data["fixes"] = tuple(data.get("fixes", named))
             data = {"patched_as": None, "tier": FULL, "up_to": None, **data}
-            if data["tier"] not in (*TIERS, None):
+            if data["tier"] not in (*TIERS, RETIRED, None):
                 raise ValueError(f"there is no tier {data['tier']}")
             values = {name: data[name] for name in cls.__dataclass_fields__}
             return cls(**{**values, "files": parse_hashes(data["files"])})

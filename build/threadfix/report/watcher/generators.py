@@ -1,6 +1,6 @@
 """Count the compiles during which other threads drew from a generator that stock then restores.
 
-From the core tier on, a compile draws from a copy, which is what get_rng_state() shows it. So if
+On the full tier, a compile draws from a copy, which is what get_rng_state() shows it. So if
 the real generator has moved and differs from that, another thread drew. Below that tier all threads
 share the generator, and the most that can be said is that it moved while another thread ran.
 """
