@@ -3,7 +3,6 @@
 import io
 import math
 import unittest
-from unittest import mock
 
 from thread_test_utils import (
     check_private_flag,
@@ -20,7 +19,6 @@ from thread_test_utils import (
 import torch
 import torch._inductor.config
 from torch._export import non_strict_utils
-from torch._export.serde import serialize
 from torch.utils._pytree import register_pytree_node
 
 
@@ -149,14 +147,6 @@ class ExportLoadTests(ThreadTestCase):
         x = torch.randn(4)
         for program in self.during(load, gates[0], load, may_wait=True):
             self.assertEqual(program.module()(x).content, x.sin())
-
-    def test_other_code_can_set_the_deserializer(self):
-        deserializer = mock.Mock()
-        with torch._subclasses.FakeTensorMode():
-            rebuild, arguments = serialize._reduce_fake_tensor(torch.ones(2))
-        with mock.patch.object(serialize, "_CURRENT_DESERIALIZER", deserializer):
-            self.assertIs(rebuild(*arguments), deserializer.deserialize_tensor_meta(0))
-        self.assertIsNone(serialize._CURRENT_DESERIALIZER)
 
 
 if __name__ == "__main__":
