@@ -48,7 +48,8 @@ class Tool:
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("THREADFIX_CACHE_DIR", str(tmp_path / "the cache"))
-    monkeypatch.delenv("THREADFIX_PATCHES", raising=False)
+    for variable in ("THREADFIX_PATCHES", "VIRTUAL_ENV", "CONDA_PREFIX"):
+        monkeypatch.delenv(variable, raising=False)
     return tmp_path / "the cache"
 
 

@@ -4,6 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
+from threadfix.commands.active import follow_active_torch
 from threadfix.commands.options import (
     add_as_release,
     add_tier,
@@ -26,7 +27,11 @@ from threadfix.wheels.wheel import TorchWheel
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_wheel_choice(parser)
-    parser.add_argument("--python", metavar="VERSION", help="3.12 or 3.13t (default: this one)")
+    parser.add_argument(
+        "--python",
+        metavar="VERSION",
+        help="3.12 or 3.13t (default: the active torch's, or this one)",
+    )
     parser.add_argument(
         "--wheel", type=Path, metavar="FILE", help="patch this official wheel, offline"
     )
@@ -55,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
         raise ThreadfixError(
             "--as is for a wheel that you have.", "Add --wheel FILE, or choose with --torch."
         )
+    if not args.wheel:
+        follow_active_torch(args)
     path = source.run(args) if args.from_source else _from_official_wheel(args)
     if path is not None:
         quoted = shlex.quote(str(path))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from threadfix.series.manifest import normalize_release
+from threadfix.series.release_name import chosen_variant
 from threadfix.series.series import Series
 from threadfix.series.tier import FULL, MINIMAL, RETIRED, RETIRED_NOTE, TIERS
 from threadfix.series.variant import Variant
@@ -27,7 +28,10 @@ def add_source_wheels(parser: argparse.ArgumentParser) -> None:
 def add_wheel_choice(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cuda", metavar="VERSION", help="12.8, cu128, 128 or cpu")
     parser.add_argument(
-        "--torch", metavar="RELEASE", help="default: the newest whose PyPI wheel has that CUDA"
+        "--torch",
+        metavar="RELEASE",
+        help="2.11.0 or 2.11.0+cu128 (default: the one that the environment has, "
+        "or else the newest whose PyPI wheel has that CUDA)",
     )
     parser.add_argument(
         "--index-url", metavar="URL", help="default: pip's configured index, then PyTorch's"
@@ -80,9 +84,11 @@ def require_match(
     args: argparse.Namespace, what: str, release: str, variant: Variant, python: str | None = None
 ) -> None:
     """Refuse options that ask for another torch than the one at hand."""
+    named = chosen_variant(args.torch, args.cuda)
     for option, wanted, found in (
         ("--torch", args.torch and normalize_release(args.torch), release),
-        ("--cuda", args.cuda and Variant.parse(args.cuda).option, variant.option),
+        ("--cuda", args.cuda and named and named.option, variant.option),
+        ("--torch", named and f"{release}+{named.label}", f"{release}+{variant.label}"),
         ("--python", python and args.python and parse_python(args.python), python),
     ):
         if wanted and wanted != found:

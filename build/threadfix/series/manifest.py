@@ -17,6 +17,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from threadfix.series.hashes import LOCK_FILE, FileHashes, Locked, Steps, parse_hashes, read_lock
+from threadfix.series.release_name import ReleaseName
 from threadfix.series.tables import CORRECT, Table, read_lines
 from threadfix.series.tier import FULL, TIERS, successor
 from threadfix.series.variant import CPU, Variant
@@ -31,12 +32,8 @@ _NO_SUBJECTS = ("modules", SERIES_FOLDER, "upstream")
 
 
 def normalize_release(text: str) -> str:
-    """Read 2.10 and v2.10.0 as 2.10.0."""
-    try:
-        version = Version(text)
-    except InvalidVersion as error:
-        raise ThreadfixError(f"{text!r} is not a torch release.", "Write it as 2.10.0.") from error
-    return f"{version}.0" if str(version) == f"{version.major}.{version.minor}" else str(version)
+    """The release alone: 2.10, v2.10.0 and 2.10.0+cu128 all give 2.10.0."""
+    return ReleaseName.parse(text).version
 
 
 @dataclass(frozen=True)

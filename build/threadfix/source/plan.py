@@ -9,9 +9,10 @@ from pathlib import Path
 from packaging.version import Version
 
 from threadfix.series.manifest import Manifest, Release
+from threadfix.series.release_name import chosen_variant
 from threadfix.series.series import Series
 from threadfix.series.tier import FULL
-from threadfix.series.variant import Variant
+from threadfix.series.variant import CPU, Variant
 from threadfix.source.architectures import Architectures
 from threadfix.source.clone import PYTORCH_REPOSITORY, Clone
 from threadfix.source.compiler import Compilers
@@ -45,8 +46,13 @@ class Plan:
         tree = Tree.open(args.source) if args.source else None
         python = parse_python(args.python) if args.python else running_python()
         release = _release(manifest, args, tree, python)
-        variant = Variant.parse(args.cuda) if args.cuda else release.pypi_variant
+        variant = chosen_variant(args.torch, args.cuda) or release.pypi_variant
         cuda = variant.cuda
+        if not cuda and variant != CPU:
+            raise ThreadfixError(
+                f"--from-source cannot compile for {variant}.",
+                "Choose a CUDA version or cpu with --cuda, or use `install`.",
+            )
         if cuda and is_off("USE_CUDA"):
             raise ThreadfixError(
                 f"USE_CUDA turns CUDA off, but the build is for {variant}.",

@@ -8,8 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from threadfix.system.errors import ThreadfixError
+
 # Contents by relative POSIX path. A file that does not exist has no entry.
 Files = Mapping[str, bytes]
+
+MB = 10**6
+# For a file that is read whole. The largest in a real torch, its RECORD, has under 2 MB.
+MAX_FILE_SIZE = 16 * MB
 
 
 @contextmanager
@@ -91,13 +97,18 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def read_file(path: Path) -> bytes:
+    with naming(path):
+        if path.stat().st_size > MAX_FILE_SIZE:
+            raise ThreadfixError(
+                f"{path} is larger than the limit of {MAX_FILE_SIZE // MB} MB.",
+                "No intact file of its kind is that large. Restore it, or install it again.",
+            )
+        return path.read_bytes()
+
+
 def read_files(root: Path, paths: Iterable[str]) -> dict[str, bytes]:
-    files = {}
-    for path in paths:
-        if (root / path).is_file():
-            with naming(root / path):
-                files[path] = (root / path).read_bytes()
-    return files
+    return {path: read_file(root / path) for path in paths if (root / path).is_file()}
 
 
 def write_files(root: Path, files: Files) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from threadfix.series.manifest import Manifest, Release
+from threadfix.series.release_name import chosen_variant
 from threadfix.series.variant import Variant
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.progress import say
@@ -77,7 +78,7 @@ def resolve(
     python = parse_python(python) if python else running_python()
     if torch:
         release = manifest.release(torch)
-        variant = Variant.parse(cuda) if cuda else release.pypi_variant
+        variant = chosen_variant(torch, cuda) or release.pypi_variant
     elif cuda:
         variant = Variant.parse(cuda)
         releases = manifest.releases.values()
