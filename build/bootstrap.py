@@ -5,22 +5,17 @@ the files whose hashes are in build/requirements, which ci/pin.sh writes.
 """
 # ruff: noqa: E402
 
+import hashlib
 import os
+import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "build"))
 
-from threadfix.overlay.ticket import redeem
-
-if __name__ == "__main__":
-    redeem(sys.argv[1:])  # Before the other imports, which a job should not wait for.
-
-import hashlib
-import shutil
-from functools import partial
-
+from threadfix.overlay.caller import undo_locale_coercion
 from threadfix.system.cache import cache_dir
 from threadfix.system.errors import ThreadfixError, exit_status
 from threadfix.system.files import write_file
@@ -103,6 +98,8 @@ def main() -> int:
     if arguments == ["--python-path"]:  # How the scripts in ci/ find ruff, mypy and the tool.
         print(python)
         return 0
+    if arguments[:1] == ["run"]:
+        undo_locale_coercion()
     os.execv(python, [str(python), "-I", "-m", "threadfix", *arguments])
 
 

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 
 from threadfix import __version__
-from threadfix.overlay.ticket import redeem
 from threadfix.system.errors import exit_status
 
 COMMANDS = (
@@ -39,10 +38,9 @@ def make_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    redeem(argv)
     # Only the one that is asked for, since importing them all takes a tenth of a second.
     parser = make_parser([name for name in argv[:1] if name in COMMANDS] or COMMANDS)
-    args, unknown = parser.parse_known_args(argv, argparse.Namespace(argv=argv))
+    args, unknown = parser.parse_known_args(argv)
     if "passed_through" in args:
         args.passed_through = unknown
     elif unknown:

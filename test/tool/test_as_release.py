@@ -18,7 +18,7 @@ from miniature import (
     stock_files,
 )
 from test_installed import export_newer_series, status
-from test_run import FLAG, ONLY_BY_TICKET
+from test_run import FLAG
 from threadfix.installed import verify
 from threadfix.system.files import write_files
 
@@ -145,7 +145,6 @@ def test_run_tries_the_races_once(tool, venv, vendor, races):
     venv.install(vendor())
     assert "Running the races" in run(venv, races, "--as", "2.11.0")[1]
     assert run(venv, races, "--as=2.11.0") == ("thread\n", "")
-    assert run(venv, ONLY_BY_TICKET, "--as=2.11.0") == ("thread\n", "")
     out, err = run(venv, races)
     assert out == "" and "add --as 2.11.0" in err
 

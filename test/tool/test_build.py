@@ -59,8 +59,6 @@ def test_provenance_names_the_base_and_holds_the_patches(tool, wheel, fork):
     sha256 = hashlib.sha256(wheel.read_bytes()).hexdigest()
     assert record["base"] == {"wheel": wheel.name, "sha256": sha256}
     assert (record["format"], record["method"], len(record["patches"])) == (1, "wheel", 3)
-    # Version 1.0.0 takes the fixes from these names.
-    assert [name.partition("/")[0] for name in record["patches"]] == ["flag", "flag", "guard"]
     texts = [files[f"{INFO}/threadfix/patches/{name}"] for name in record["patches"]]
     assert [hashlib.sha256(text).hexdigest() for text in texts] == [*record["patches"].values()]
     assert b"+local = True\n" in texts[0] and b'+guard = "safe"\n' in texts[2]

@@ -1,7 +1,6 @@
 """A cache that other users can write."""
 
 import hashlib
-import json
 import os
 import pwd
 import tempfile
@@ -68,13 +67,11 @@ def test_no_home_and_no_passwd_entry(tmp_path, monkeypatch):
     assert not cache_dir("tool").is_relative_to(first.parent)
 
 
-def test_run_takes_neither_overlay_nor_ticket_from_there(tool, venv, wheel, empty_cache):
+def test_run_takes_no_overlay_from_there(tool, venv, wheel, empty_cache):
     assert flag(venv.install(wheel)) == "thread"
     (theirs,) = empty_cache.glob(f"overlays-v1/*/lib/*/site-packages/{TRACE}")
     empty_cache.chmod(0o777)
     theirs.write_text("flag = 'theirs'")
-    (ticket,) = empty_cache.glob("overlays-v1/tickets/*")
-    ticket.write_text(json.dumps({**json.loads(ticket.read_text()), "watched": {}}))
     code = "import torch; print(torch.__file__)"
     status, out, err = run(venv, "python", "-c", code)
     assert status == 0 and not Path(out).is_relative_to(empty_cache) and "not yours alone" in err

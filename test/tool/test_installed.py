@@ -1,10 +1,12 @@
 """`install`, `status` and `revert` on real venvs that hold the miniature torch."""
 
+import errno
 import itertools
 import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 
 from miniature import (
     FRAME,
+    ROOT,
     STATE,
     TRACE,
     Venv,
@@ -23,6 +26,7 @@ from miniature import (
     output,
     patched_repository,
     snapshot,
+    start_tool,
 )
 from threadfix.installed import in_place
 from threadfix.installed.distribution import Distribution
@@ -286,9 +290,7 @@ def test_read_only_venv(tool, venv, wheel):
 
 
 @pytest.mark.parametrize("command", ["install", "status", "revert"])
-def test_what_is_not_a_supported_torch_is_refused(tool, venv, tmp_path, monkeypatch, command):
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        monkeypatch.delenv(variable, raising=False)
+def test_what_is_not_a_supported_torch_is_refused(tool, venv, tmp_path, command):
     tool.refuses(command, saying="none is active")
     tool.refuses(command, tmp_path, saying="is not a Python environment")
     tool.refuses(command, venv.path, saying="has no torch")
@@ -305,7 +307,6 @@ def test_someone_elses_torch_is_reported_but_not_changed(tool, venv, wheel, tmp_
 
 @pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX"])
 def test_active_environment_and_path_of_a_python(tool, venv, wheel, monkeypatch, variable):
-    monkeypatch.delenv("VIRTUAL_ENV", raising=False)
     monkeypatch.setenv(variable, str(venv.install(wheel).path))
     tool.succeeds("install")
     assert tool.succeeds("status", venv.python).out.startswith("patched: torch 2.10.0 (CUDA 12.8)")
@@ -329,3 +330,51 @@ def test_venv_with_no_torch_gets_a_patched_wheel(tool, venv, wheel, index):
     tool.succeeds("install", venv.path, "--cuda", "12.8")
     assert (venv.flag(), venv.uv("freeze")) == ("thread", "torch==2.10.0+cu128.threadfix1")
     tool.refuses("install", venv.path, "--cuda", "13.0", saying="is for --cuda 12.8, not 13.0")
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [(["status"], "patched: "), (["diff"], ""), (["run", "--venv"], "thread")],
+)
+def test_reader_waits_for_a_running_install(tool, venv, wheel, command, shown):
+    pause = """
+from threadfix.installed import in_place
+put = in_place._put
+def put_and_pause(*arguments):
+    put(*arguments)
+    in_place._put = put
+    print("half done", flush=True)
+    input()
+in_place._put = put_and_pause
+"""
+    install = start_tool("install", venv.install(wheel).path, before=pause, stdin=subprocess.PIPE)
+    assert install.stdout.readline() == "half done\n"
+    code = "from torch.fx._symbolic_trace import flag; print(flag)"
+    reader = start_tool(*command, venv.path, *["--", "python", "-c", code] * ("run" in command))
+    waiting = reader.stderr.readline()
+    install.communicate("\n")
+    assert waiting.startswith("Waiting for another run")
+    assert reader.communicate()[0].startswith(shown) and reader.returncode == 0
+
+
+@pytest.mark.parametrize("command", ["install", "revert"])
+def test_full_disk_names_no_option_of_another_command(tool, venv, wheel, monkeypatch, command):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    venv.install(wheel)
+    if command == "revert":
+        tool.succeeds("install", venv.path)
+    with monkeypatch.context() as full:
+        full.setattr(Path, "write_bytes", no_room)
+        assert "--out" not in tool.refuses(command, venv.path, saying="Free some space").err
+    tool.succeeds(command, venv.path)
+    assert venv.flag() == ("thread" if command == "install" else "shared")
+
+
+def test_status_with_the_real_series_fits_on_a_screen(tool, venv, wheel, monkeypatch):
+    tool.succeeds("install", venv.install(wheel).path)
+    monkeypatch.setenv("THREADFIX_PATCHES", str(ROOT / "patches"))
+    assert len(status(tool, venv)["edited_files"]) > 24
+    lines = tool.run("status", venv.path).out.splitlines()
+    assert len(lines) < 24 and lines[-1].endswith("more, which --json lists")

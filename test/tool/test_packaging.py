@@ -114,6 +114,16 @@ def test_setup_refuses_a_package_that_differs_from_its_pin(project, index, pinne
     assert "DO NOT MATCH THE HASHES" in setup_sh(project / "setup.sh")
 
 
+def test_setup_with_no_room_does_not_blame_the_network(project, index, pinned_wheels):
+    for wheel in pinned_wheels:
+        index.publish(wheel)
+    limited = project / "limited.sh"
+    limited.write_text('#!/bin/bash\nulimit -f 50\nexec "${0%/*}/setup.sh" "$@"\n')
+    limited.chmod(0o755)
+    message = setup_sh(limited, PYTHONDONTWRITEBYTECODE="1")
+    assert "pip" in message and "Raise `ulimit -f`" in message and "network" not in message
+
+
 def test_setup_refuses_a_changed_pip(project):
     (wheel,) = project.glob("build/requirements/pip-*.whl")
     wheel.write_bytes(wheel.read_bytes()[:-1])

@@ -18,8 +18,6 @@ from test_installed import GUARD, export_newer_series
 from threadfix.system.files import write_files
 
 FLAG = "from torch.fx._symbolic_trace import flag; print(flag)"
-# With no ticket to redeem, the tool has to import this module.
-ONLY_BY_TICKET = "import sys; sys.modules['threadfix.series.manifest'] = None"
 
 
 def run(venv, *command, stdin="", **options):
@@ -43,7 +41,7 @@ def script(path, head, body=FLAG):
 
 @pytest.fixture
 def stock(tool, venv, wheel, monkeypatch):
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+    for variable in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
         monkeypatch.delenv(variable, raising=False)
     script(
         venv.path / "bin/show", f"#!/bin/sh\n'''exec' \"{venv.python}\" \"$0\" \"$@\"\n' '''"
@@ -172,14 +170,12 @@ def test_status_inside_says_patched(stock):
     assert (json.loads(out)["state"], json.loads(out)["method"]) == ("patched", "overlay")
 
 
-@pytest.mark.parametrize("before", ["", ONLY_BY_TICKET])
-def test_streams_status_and_signals_are_the_commands(stock, before):
-    run(stock, "sh", "-c", "true")
+def test_streams_status_and_signals_are_the_commands(stock):
     command = 'cat; echo "$@" >&2; exit 7'
-    outcome = run(stock, "sh", "-c", command, "sh", "--", "-v", stdin="in", before=before)
+    outcome = run(stock, "sh", "-c", command, "sh", "--", "-v", stdin="in")
     assert outcome == (7, "in", "-- -v\n")
     for number in (signal.SIGTERM, signal.SIGPIPE):
-        assert run(stock, "sh", "-c", f"kill -{number:d} $$", before=before) == (-number, "", "")
+        assert run(stock, "sh", "-c", f"kill -{number:d} $$") == (-number, "", "")
 
 
 def test_command_that_cannot_run(stock, tmp_path):
@@ -221,8 +217,6 @@ def test_patched_and_outdated_torch(tool, stock, tmp_path, empty_cache):
 
 
 def test_overlay_follows_the_patches_and_the_environment(tool, stock, overlay, tmp_path):
-    assert flag(stock) == "thread"  # This start takes in the bytecode that the first has written.
-    assert flag(stock, before=ONLY_BY_TICKET) == "thread"
     (stock.site / "torch/fx/plugin.py").write_text("print('new')")
     assert run(stock, "python", "-c", "import torch.fx.plugin")[1] == "new"
     export_newer_series(tool, tmp_path)

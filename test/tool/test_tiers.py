@@ -136,7 +136,7 @@ def test_install_changes_the_tier_only_when_asked(tool, venv, wheel):
     report = status(tool, venv)
     assert (report["fixes"], report["left_out_fixes"]) == (["flag"], ["guard", "turns", "more"])
     text = tool.succeeds("status", venv.path).out
-    assert "Tier: minimal" in text and "guard" in text.partition("left out")[2]
+    assert "Tier: minimal" in text and "`install --tier full` adds 3." in text
     tool.succeeds("revert", venv.path)
     assert snapshot(venv.site) == before
 

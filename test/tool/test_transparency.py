@@ -64,5 +64,4 @@ def test_same_variables_and_signals_through_setup(tool, venv, wheel, tmp_path, i
         return {v for v in variables if not v.startswith(("PATH=", "PYTHONPATH="))}, signals
 
     venv.install(wheel)
-    for _ in range(2):  # The second start has a ticket.
-        assert seen(setup, "run", "--venv", venv.path, "--") == seen()
+    assert seen(setup, "run", "--venv", venv.path, "--") == seen()

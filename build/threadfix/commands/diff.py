@@ -70,7 +70,11 @@ def _of_wheel(manifest: Manifest, args: argparse.Namespace) -> Change:
 
 
 def _of_environment(manifest: Manifest, args: argparse.Namespace) -> Change:
-    torch = Distribution.find(Environment.find(args.venv).require_torch())
+    with Distribution.unchanging(Environment.find(args.venv).require_torch()) as torch:
+        return _of_installed(manifest, torch, args)
+
+
+def _of_installed(manifest: Manifest, torch: Distribution, args: argparse.Namespace) -> Change:
     require_match(args, "the installed torch", torch.release, torch.variant)
     fit = fit_for(manifest, torch, args.as_release, args.tier)
     note_if_empty(fit.series)

@@ -52,16 +52,18 @@ def run(args: argparse.Namespace) -> int:
         site = Environment.find(args.venv).require_torch()
         print(f"Installed a patched {Distribution.find(site)}")
         return 0
-    torch = Distribution.find(environment.require_torch())
-    require_match(args, "the installed torch", torch.release, torch.variant)
-    series = fit_for(manifest, torch, args.as_release, args.tier).series
-    note_if_empty(series)
-    tier = "" if series.tier == FULL else f" (tier {series.tier})"
-    if in_place.install(environment, manifest, args.as_release, args.tier, try_out) == "patched":
-        print(f"Already patched: {torch}{tier}")
-    else:
-        print(f"Patched {torch}{tier}")
-        if torch.recorded_tier == RETIRED and series.tier == FULL:
+    with in_place.locked(environment) as torch:
+        require_match(args, "the installed torch", torch.release, torch.variant)
+        fit = fit_for(manifest, torch, args.as_release, args.tier)
+        note_if_empty(fit.series)
+        if change := in_place.prepare(torch, fit, manifest):
+            if fit.assumed_for:
+                try_out(environment, torch, fit)
+            in_place.apply(environment, torch, fit, change)
+    tier = "" if fit.series.tier == FULL else f" (tier {fit.series.tier})"
+    print(f"{'Patched' if change else 'Already patched:'} {torch}{tier}")
+    if change:
+        if torch.recorded_tier == RETIRED and fit.series.tier == FULL:
             say(f"Its {RETIRED_NOTE}, so it has {FULL}.")
         say("Restart any process that has imported it. `revert` undoes this.")
     return 0

@@ -8,10 +8,9 @@ from threadfix.installed.change import fit_for, refuse_edits
 from threadfix.installed.distribution import Distribution
 from threadfix.installed.environment import Environment
 from threadfix.installed.state import inspect
-from threadfix.overlay.launch import default_environment, plan_launch
+from threadfix.overlay.caller import undo_locale_coercion
+from threadfix.overlay.launch import default_environment, leave_outer_overlay, plan_launch
 from threadfix.overlay.store import overlay_for
-from threadfix.overlay.ticket import leave_outer_overlay
-from threadfix.overlay.watch import keep_ticket
 from threadfix.report.command import run_watched
 from threadfix.series.manifest import Manifest
 from threadfix.system.errors import ThreadfixError
@@ -40,16 +39,17 @@ def run(args: argparse.Namespace) -> int:
     command = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not command:
         raise ThreadfixError("no command was given.", "Write it as: run -- python train.py")
+    undo_locale_coercion()
     leave_outer_overlay()
     manifest = Manifest.load()
-    name, looked_in = default_environment(command[0]) if args.venv is None else (args.venv, [])
+    name = default_environment(command[0]) if args.venv is None else args.venv
     environment = Environment.find(name)
-    torch = Distribution.find(environment.require_torch())
-    fit = fit_for(manifest, torch, args.as_release, args.tier, args.up_to)
-    note_if_empty(fit.series)
-    status = inspect(torch, fit.series, assumed=bool(fit.assumed_for))
-    refuse_edits(torch, status.edited, manifest)
-    overlay = None if status.state == "patched" else overlay_for(environment, torch, fit)
+    with Distribution.unchanging(environment.require_torch()) as torch:
+        fit = fit_for(manifest, torch, args.as_release, args.tier, args.up_to)
+        note_if_empty(fit.series)
+        status = inspect(torch, fit.series, assumed=bool(fit.assumed_for))
+        refuse_edits(torch, status.edited, manifest)
+        overlay = None if status.state == "patched" else overlay_for(environment, torch, fit)
     launch = plan_launch(command, environment, overlay)
     if args.report:
         return run_watched(
@@ -57,8 +57,5 @@ def run(args: argparse.Namespace) -> int:
             launch.env,
             fit.series.release.version,
         )
-    request = args.argv[: len(args.argv) - len(command) + 1]
-    if fit.series.patches:  # A ticket would start it without that note.
-        keep_ticket(request, launch, name, looked_in, environment, torch, fit.series, overlay)
     launch.start(command[1:])
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from threadfix.commands.options import add_environment
@@ -16,10 +17,15 @@ from threadfix.series.tier import FULL, RETIRED, RETIRED_NOTE
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.progress import say
 
+_LEFT_OVER = "Left over from an earlier patched torch, until `install` or `revert` deletes it:"
+_NAMES_SHOWN = 5
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_environment(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object, with every fix and file"
+    )
     parser.add_argument("--verify", action="store_true", help="also run the races there")
     parser.add_argument(
         "--bug-report", action="store_true", help="print only what a bug report needs, and exit 0"
@@ -32,22 +38,24 @@ def run(args: argparse.Namespace) -> int:
     if args.bug_report:
         print(bug_report(environment, manifest))
         return 0
-    leftovers = [path for found in environment.leftovers for path in found.paths]
     try:
-        return _report(args, manifest, environment, leftovers)
+        return _report(args, manifest, environment)
     except ThreadfixError as error:
-        hint = "\n".join([error.hint, *_describe_leftovers(leftovers)])
+        hint = "\n".join([error.hint, *_listed(_LEFT_OVER, _leftovers(environment))])
         raise ThreadfixError(error.cause, hint) from error
 
 
-def _report(
-    args: argparse.Namespace, manifest: Manifest, environment: Environment, leftovers: list[str]
-) -> int:
-    torch = Distribution.find(environment.require_torch())
-    fit = fit_for(manifest, torch)
+def _leftovers(environment: Environment) -> list[str]:
+    return [path for found in environment.leftovers for path in found.paths]
+
+
+def _report(args: argparse.Namespace, manifest: Manifest, environment: Environment) -> int:
+    with Distribution.unchanging(environment.require_torch()) as torch:
+        fit = fit_for(manifest, torch)
+        status = inspect(torch, fit.series, assumed=bool(fit.assumed_for))
+        leftovers = _leftovers(environment)
     series = fit.series
     release = manifest.release(series.release.version)
-    status = inspect(torch, series, assumed=bool(fit.assumed_for))
     if args.verify:
         say("Running the races")
     races = run_races(environment, series.tier) if args.verify else None
@@ -72,11 +80,11 @@ def _report(
         "leftovers": leftovers,
         "races": races,
     }
-    print(json.dumps(report, indent=2) if args.json else _describe(torch, manifest, report))
+    print(json.dumps(report, indent=2) if args.json else _describe(torch, report))
     return 0 if status.state == "patched" and not any((races or {}).values()) else 1
 
 
-def _describe(torch: Distribution, manifest: Manifest, report: dict[str, Any]) -> str:
+def _describe(torch: Distribution, report: dict[str, Any]) -> str:
     lines = [f"{report['state']}: {torch}"]
     if report["patched_as"]:
         lines.append(f"It was given the patches of {report['patched_as']}, with --as.")
@@ -88,28 +96,24 @@ def _describe(torch: Distribution, manifest: Manifest, report: dict[str, Any]) -
         empty = report["state"] == "patched" and not report["fixes"]
         note = ", from which this release needs nothing" if empty else ""
         lines.append(f"Tier: {report['tier']}{note}")
-    left_out = report["left_out_fixes"]
-    for heading, names in (
-        ("Fixes in force:", report["fixes"]),
-        ("Fixes that `install` adds:", [f for f in report["available_fixes"] if f not in left_out]),
-        (f"Fixes that are left out, and that `install --tier {FULL}` adds:", left_out),
-        ("Faults with no patch for this release:", report["unavailable_fixes"]),
-    ):
-        lines += [heading] if names else []
-        for name in names:
-            fix = manifest.fixes.get(name)
-            lines.append(f"  {name}: {fix.summary}" if fix else f"  {name}")
+    lines.append(f"Fixes in force: {len(report['fixes'])}. `list` says what each fix mends.")
+    if report["state"] == "stock":
+        lines.append(f"`install` adds {len(report['available_fixes'])}.")
+    elif report["left_out_fixes"]:
+        lines.append(f"`install --tier {FULL}` adds {len(report['left_out_fixes'])}.")
+    lines += _listed("Faults with no patch for this release:", report["unavailable_fixes"])
     if report["edited_files"]:
-        lines += ["Changed by something else:", *(f"  {path}" for path in report["edited_files"])]
+        lines += _listed("Changed by something else:", report["edited_files"])
     elif report["state"] == "modified":
         lines.append("It is partly patched. Run `install` or `revert` to make it whole.")
     elif report["state"] == "outdated":
         lines.append("It has an older series. Run `install` to replace that.")
     for race, fault in (report["races"] or {}).items():
         lines.append(f"Race {race}: {f'FAILED, {fault}' if fault else 'passed'}")
-    return "\n".join([*lines, *_describe_leftovers(report["leftovers"])])
+    return "\n".join([*lines, *_listed(_LEFT_OVER, report["leftovers"])])
 
 
-def _describe_leftovers(paths: list[str]) -> list[str]:
-    heading = "Left over from an earlier patched torch, until `install` or `revert` deletes it:"
-    return [heading, *(f"  {path}" for path in paths)] if paths else []
+def _listed(heading: str, names: Sequence[str]) -> list[str]:
+    shown, rest = names[:_NAMES_SHOWN], len(names) - _NAMES_SHOWN
+    more = [f"and {rest} more, which --json lists"] if rest > 0 else []
+    return [heading, *(f"  {name}" for name in (*shown, *more))] if names else []

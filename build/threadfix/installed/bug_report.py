@@ -25,7 +25,8 @@ def bug_report(environment: Environment, manifest: Manifest) -> str:
         "Python": f"{environment.python_version} ({environment.kind})",
     }
     try:
-        _add_torch(rows, Distribution.find(environment.require_torch()), manifest)
+        with Distribution.unchanging(environment.require_torch()) as torch:
+            _add_torch(rows, torch, manifest)
     except ThreadfixError as error:  # That may be the very bug.
         rows["state"] = error.cause
     return "\n".join(f"{name + ':':<11}{value}" for name, value in rows.items())

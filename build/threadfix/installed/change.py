@@ -36,7 +36,10 @@ def fit_for(
 
 def _present_prefix(manifest: Manifest, torch: Distribution) -> tuple[str, str | None]:
     if record := torch.provenance:
-        return (FULL, record.up_to) if record.up_to else (successor(record.tier or FULL), None)
+        if not record.up_to:
+            return successor(record.tier or FULL), None
+        recorded = manifest.releases.get(record.patched_as or record.release)
+        return FULL, record.up_to if recorded and record.up_to in recorded.fixes else None
     # The output of `diff` leaves no record, so the files have to tell.
     release = manifest.releases.get(torch.release)
     found = torch.read(release.files if release else ())

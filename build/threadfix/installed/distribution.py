@@ -1,13 +1,15 @@
 """An installed torch: its release, its dist-info, and what the tool recorded there."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from threadfix.installed.leftovers import Leftovers, dist_infos
 from threadfix.series.variant import Variant
 from threadfix.system.errors import ThreadfixError
-from threadfix.system.files import Files, read_files
+from threadfix.system.files import Files, read_file, read_files
+from threadfix.system.locking import shared
 from threadfix.wheels.provenance import FOLDER, PENDING_FILE, RECORD_FILE, Provenance, stock_copy
 from threadfix.wheels.repack import LABEL
 from threadfix.wheels.version_file import VERSION_FILE, VersionFile
@@ -36,7 +38,7 @@ class Distribution:
         records = [folder / name for folder in live for name in (PENDING_FILE, RECORD_FILE)]
         record = next(filter(Path.is_file, records), None)
         if record:
-            provenance = Provenance.parse(record.read_bytes(), record)
+            provenance = Provenance.parse(read_file(record), record)
             dist_info, interrupted = record.parent.parent, record.name != Path(RECORD_FILE).name
             return cls(site, dist_info, *build, provenance, interrupted, (), leftovers)
 
@@ -51,6 +53,13 @@ class Distribution:
             )
         debris = tuple(filter(Path.exists, [*labelled, stock[0] / FOLDER]))
         return cls(site, stock[0], *build, None, False, debris, leftovers)
+
+    @classmethod
+    @contextmanager
+    def unchanging(cls, site: Path) -> Iterator["Distribution"]:
+        """No `install` or `revert` runs during the block, so none is seen half done."""
+        with shared(site):
+            yield cls.find(site)
 
     @property
     def recorded_tier(self) -> str | None:

@@ -22,8 +22,8 @@ if sys.prefix == sys.base_prefix:
 threading = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
 version = "%d.%d%s" % (*sys.version_info[:2], threading)
 places = [sys.executable, sys.prefix, sys.exec_prefix, sysconfig.get_path("scripts")]
-is_venv, search_path = sys.prefix != sys.base_prefix, sys.path + own
-print(json.dumps([version, spec and spec.origin, own, is_venv, places, search_path]))
+is_venv = sys.prefix != sys.base_prefix
+print(json.dumps([version, spec and spec.origin, own, is_venv, places]))
 """
 _WHAT_TO_GIVE = "Give the folder of a venv or conda environment, or the path of its Python."
 
@@ -39,21 +39,18 @@ class Environment:
     prefix: Path
     exec_prefix: Path
     scripts: Path
-    search_path: tuple[Path, ...]  # Where a torch could appear.
 
     @classmethod
     def find(cls, name: str | Path | None) -> "Environment":
         python = _python_of(name)
         output = run([python, "-B", "-c", _PROBE], hint=_WHAT_TO_GIVE).stdout
         try:
-            version, origin, own, is_venv, places, search_path = json.loads(output.splitlines()[-1])
+            version, origin, own, is_venv, places = json.loads(output.splitlines()[-1])
         except (ValueError, IndexError, TypeError) as error:
             raise ThreadfixError(f"{python} is not a Python.", _WHAT_TO_GIVE) from error
         site = Path(origin).parent.parent.resolve() if origin else None
         own_sites = tuple(dict.fromkeys(Path(folder).resolve() for folder in own))
-        executable, prefix, exec_prefix, scripts = map(Path, places)
-        folders = (prefix, exec_prefix, scripts, tuple(map(Path, search_path)))
-        return cls(python, version, site, own_sites, is_venv, executable, *folders)
+        return cls(python, version, site, own_sites, is_venv, *map(Path, places))
 
     @property
     def kind(self) -> str:

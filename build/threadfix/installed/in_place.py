@@ -8,7 +8,7 @@ and a pending record. Every write is a rename, so each file is then either stock
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,11 +22,11 @@ from threadfix.installed.change import (
 from threadfix.installed.distribution import REINSTALL, Distribution
 from threadfix.installed.environment import Environment
 from threadfix.installed.leftovers import Leftovers
-from threadfix.installed.state import State, edited_files, inspect
+from threadfix.installed.state import edited_files, inspect
 from threadfix.series.manifest import Manifest
 from threadfix.series.series import Change, Series
 from threadfix.system.errors import ThreadfixError
-from threadfix.system.files import Files, read_files, remove_partials, write_file
+from threadfix.system.files import Files, read_file, read_files, remove_partials, write_file
 from threadfix.system.locking import exclusive
 from threadfix.system.process import run
 from threadfix.wheels.dist_info import edit_record, record_paths
@@ -44,42 +44,42 @@ from threadfix.wheels.provenance import (
 _ORIGIN_FILES = ("direct_url.json", "uv_cache.json")
 
 
-def install(
-    environment: Environment,
-    manifest: Manifest,
-    as_release: str | None = None,
-    tier: str | None = None,
-    try_out: Callable[[Environment, Distribution, Fit], None] | None = None,
-) -> State:
-    """Bring torch up to the current series, by default in its tier. Return its earlier state.
-
-    A release that is only assumed needs `try_out`, which raises unless the result would work.
-    """
-    with _locked(environment) as torch:
-        fit = fit_for(manifest, torch, as_release, tier)
-        series = fit.series
-        status = inspect(torch, series, assumed=bool(fit.assumed_for))
-        refuse_edits(torch, status.edited, manifest)
-        if status.state == "patched":
-            return status.state
-        recorded = torch.provenance.files if torch.provenance else {}
-        change, _ = planned_change(torch, fit)
-        paths = sorted({*recorded, *series.paths})
-        _require_writable(torch, paths)
-        record_paths(read_files(torch.dist_info, ["RECORD"]).get("RECORD", b""))  # Or it raises.
+def install(environment: Environment, manifest: Manifest, tier: str | None = None) -> None:
+    """Bring an official torch up to the current series, by default in its tier."""
+    with locked(environment) as torch:
+        fit = fit_for(manifest, torch, tier=tier)
         if fit.assumed_for:
-            if try_out is None:
-                raise ThreadfixError(f"{torch} is not an official build.", "Use `install` on it.")
-            try_out(environment, torch, fit)
-        with _changing(environment, torch, paths):
-            _restore(torch)
-            _patch(Distribution.find(torch.site), fit, change)
-        return status.state
+            raise ThreadfixError(f"{torch} is not an official build.", "Use `install` on it.")
+        if change := prepare(torch, fit, manifest):
+            apply(environment, torch, fit, change)
+
+
+def prepare(torch: Distribution, fit: Fit, manifest: Manifest) -> Change | None:
+    """What `apply` has to do, or None if it is done. Whatever would stop that raises here."""
+    status = inspect(torch, fit.series, assumed=bool(fit.assumed_for))
+    refuse_edits(torch, status.edited, manifest)
+    if status.state == "patched":
+        return None
+    change, _ = planned_change(torch, fit)
+    _require_writable(torch, _paths(torch, change))
+    record_paths(read_files(torch.dist_info, ["RECORD"]).get("RECORD", b""))  # Or it raises.
+    return change
+
+
+def apply(environment: Environment, torch: Distribution, fit: Fit, change: Change) -> None:
+    """Call it in the same `locked` block as `prepare`."""
+    with _changing(environment, torch, _paths(torch, change)):
+        _restore(torch)
+        _patch(Distribution.find(torch.site), fit, change)
+
+
+def _paths(torch: Distribution, change: Change) -> list[str]:
+    return sorted({*(torch.provenance.files if torch.provenance else ()), *change.paths})
 
 
 def revert(environment: Environment, manifest: Manifest) -> bool:
     """Restore the stock files. Return whether there was anything to restore."""
-    with _locked(environment) as torch:
+    with locked(environment) as torch:
         if torch.provenance:
             refuse_edits(torch, edited_files(torch, torch.provenance.files))
         else:
@@ -114,7 +114,7 @@ def clear_leftovers(environment: Environment) -> list[str]:
 
 
 @contextmanager
-def _locked(environment: Environment) -> Iterator[Distribution]:
+def locked(environment: Environment) -> Iterator[Distribution]:
     site = environment.require_torch(to_change=True)
     with exclusive(site):
         yield Distribution.find(site)
@@ -184,7 +184,7 @@ def _write_record(old: Path, new: Path, written: Files, gone: set[str]) -> None:
             return None
         return path.replace(f"{old.name}/", f"{new.name}/")
 
-    write_file(new / "RECORD", edit_record((old / "RECORD").read_bytes(), written, rename))
+    write_file(new / "RECORD", edit_record(read_file(old / "RECORD"), written, rename))
 
 
 def _patch(torch: Distribution, fit: Fit, change: Change) -> None:

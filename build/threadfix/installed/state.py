@@ -36,7 +36,7 @@ def _is_current(provenance: Provenance, series: Series) -> bool:
     if provenance.revision > series.revision:  # An old tool must not undo a newer one's work.
         return True
     own_hashes = provenance.method == "source" or provenance.patched_as
-    if own_hashes and provenance.patches == patch_hashes(series):
+    if own_hashes and [*provenance.patches.values()] == [*patch_hashes(series).values()]:
         return True  # Someone's own tree or build has hashes of its own.
     return provenance.files == series.release.files
 
@@ -61,8 +61,11 @@ def inspect(torch: Distribution, series: Series, *, assumed: bool = False) -> St
         if all(found[path] == files[path].after for path in files):
             if provenance is None:
                 return Status("patched", series.release.fixes)
-            current = _is_current(provenance, series)
-            return Status("patched" if current else "outdated", provenance.fixes)
+            if not _is_current(provenance, series):
+                return Status("outdated", provenance.fixes)
+            # The same files may have been recorded while the fixes had other names.
+            is_same = provenance.files == series.release.files
+            return Status("patched", series.release.fixes if is_same else provenance.fixes)
         if assumed and provenance is None:
             return Status("stock")
     # Without a record there is no original to go back to, whatever a changed file holds.

@@ -13,6 +13,7 @@ from threadfix.installed.environment import Environment, active_environment
 from threadfix.overlay.caller import execute
 from threadfix.overlay.scripts import is_python_of, python_command
 from threadfix.overlay.store import Overlay
+from threadfix.system.cache import OVERLAYS
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.trust import is_ours
 
@@ -25,7 +26,6 @@ class Launch:
     program: str
     words: list[str]  # In place of the command's name.
     env: dict[str, str]
-    reusable: bool  # Whether it holds whatever the command's arguments are.
 
     def start(self, arguments: Sequence[str]) -> None:
         """This does not return."""
@@ -40,24 +40,28 @@ class Launch:
             ) from error
 
 
-def default_environment(program: str) -> tuple[str, list[Path]]:
-    """The active one, a project's .venv, or else the command's own Python, as in a container.
+def leave_outer_overlay() -> None:
+    """Undo what an enclosing `run` did to the search paths."""
+    for name in {"PATH", "PYTHONPATH"}.intersection(os.environ):
+        entries = os.environ[name].split(os.pathsep)
+        os.environ[name] = os.pathsep.join(e for e in entries if OVERLAYS not in e.split("/"))
 
-    With it come the places where a .venv was looked for.
-    """
+
+def default_environment(program: str) -> str:
+    """The active one, a project's .venv, or else the command's own Python, as in a container."""
     if active := active_environment():
-        return active, []
+        return active
     found = shutil.which(program)
     words = python_command(Path(found)) if found else []
     if words and "/" in program:  # It names its Python.
-        return words[0], []
+        return words[0]
     looked_in = [Path("../" * up, ".venv") for up in range(len(Path.cwd().parts))]
     for venv in looked_in:
         # Anyone can put one into a folder above, such as /tmp.
         with suppress(OSError):
             if (venv / "pyvenv.cfg").is_file() and (venv == looked_in[0] or is_ours(venv.lstat())):
-                return os.path.abspath(venv), looked_in  # noqa: PTH100 (Path would keep the dots)
-    return words[0] if words else shutil.which("python") or "python3", looked_in
+                return os.path.abspath(venv)  # noqa: PTH100 (Path would keep the dots)
+    return words[0] if words else shutil.which("python") or "python3"
 
 
 def plan_launch(command: list[str], environment: Environment, overlay: Overlay | None) -> Launch:
@@ -82,9 +86,8 @@ def plan_launch(command: list[str], environment: Environment, overlay: Overlay |
     words = python_command(Path(found))
     if words and _runs_in(environment, [*words, *command[1:]]):
         python = str(overlay.python if overlay else environment.executable)
-        reusable = is_python_of(environment, Path(words[0]))
-        return Launch(found, python, [python, *words[1:]], env, reusable)
-    return Launch(found, found, command[:1], env, reusable=not words)
+        return Launch(found, python, [python, *words[1:]], env)
+    return Launch(found, found, command[:1], env)
 
 
 def _runs_in(environment: Environment, words: list[str]) -> bool:

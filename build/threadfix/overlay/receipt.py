@@ -44,7 +44,7 @@ class Receipt:
         try:
             data = json.loads((root / FILE).read_bytes())
             return cls(data["inputs"], {**data["entries"]})
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return cls("", {})
 
     def write(self, root: Path) -> None:

@@ -22,7 +22,7 @@ from threadfix.series.tables import CORRECT, Table, read_lines
 from threadfix.series.tier import FULL, TIERS, successor
 from threadfix.series.variant import CPU, Variant
 from threadfix.system.errors import ThreadfixError
-from threadfix.system.files import is_inside
+from threadfix.system.files import is_inside, read_file
 from threadfix.system.project import patches_dir
 
 FORMAT = 2
@@ -240,7 +240,7 @@ def _load_format_1(folder: Path) -> Manifest:
     path = folder / FORMAT_1_FILE
     try:
         # From bytes, json takes the byte order marks that Windows editors add.
-        top = Table(path, {**json.loads(path.read_bytes())})
+        top = Table(path, {**json.loads(read_file(path))})
         _require_format(top, 1)
         releases = {}
         for version, row in _release_tables(top).items():
@@ -256,6 +256,6 @@ def _load_format_1(folder: Path) -> Manifest:
             )
         fixes = _parse_fixes(top.table("fixes"), has_subjects=False)
         return Manifest(folder, int(top.rows["revision"]), fixes, releases)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         problem = f"it lacks the key {error}" if isinstance(error, KeyError) else error
         raise ThreadfixError(f"{path} is not a valid manifest: {problem}.", CORRECT) from error

@@ -19,7 +19,7 @@ from pathlib import Path
 from threadfix.series.edit import Edit, parse_edits, with_anchors
 from threadfix.series.hunks import MisfitError
 from threadfix.system.errors import ThreadfixError
-from threadfix.system.files import Files, is_inside
+from threadfix.system.files import Files, is_inside, read_file
 
 MODULES = "modules"
 FIX_NAME = r"[a-z0-9]+(?:-[a-z0-9]+)*"
@@ -32,7 +32,7 @@ class PatchError(ThreadfixError):
 
 def read_text(path: Path) -> bytes:
     """Undo what a Windows checkout or editor does. PyTorch's sources have no CR to lose."""
-    return path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return read_file(path).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 
 def fixes_named(message: str) -> list[str]:

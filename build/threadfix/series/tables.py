@@ -1,6 +1,7 @@
 """Read the files that people edit, so that a slip gets a message with the file and the entry."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from threadfix.system.errors import ThreadfixError
+from threadfix.system.files import read_file
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,7 +23,7 @@ CORRECT = "Correct it, or restore it from git."
 
 def read_lines(path: Path) -> list[str]:
     try:
-        return path.read_text(encoding="utf-8-sig").split("\n")
+        return re.split(r"\r\n?|\n", read_file(path).decode("utf-8-sig"))
     except FileNotFoundError as error:
         raise ThreadfixError(f"{path} is missing.", "Restore it from git.") from error
     except UnicodeError as error:
@@ -39,6 +41,8 @@ class Table:
         lines = read_lines(path)
         try:
             return cls(path, tomllib.loads("\n".join(lines)))
+        except RecursionError as error:
+            raise ThreadfixError(f"{path} is nested too deeply.", CORRECT) from error
         except tomllib.TOMLDecodeError as error:
             words = str(error).partition("(at line ")[2].partition(",")[0]
             upto = lines[: int(words)] if words.isdigit() else lines

@@ -7,6 +7,7 @@ The first part of a folder's name is its area, such as `tool`.
 
 import os
 import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -65,8 +66,6 @@ def _expanded(path: str) -> Path | None:
 
 
 def _temporary_roots() -> Iterator[Path]:
-    import tempfile  # Here, since `run` should not wait for it.
-
     name = f"{tempfile.gettempdir()}/{_NAME}-{os.geteuid()}"
     yield Path(name)
     yield from (Path(f"{name}-{number}") for number in range(1, 1000))  # If others took it.

@@ -1,15 +1,19 @@
 """The one error type that users see, and the one handler that prints it."""
 
 import errno
+import os
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+_NO_ROOM = {
+    errno.ENOSPC: "Free some space on that disk, and run the same command again.",
+    errno.EDQUOT: "Free some of your quota on that disk, and run the same command again.",
+    errno.EFBIG: "Raise `ulimit -f`, and run the same command again.",
+}
 _HINTS = {
-    errno.ENOSPC: "Free some space. --out and THREADFIX_CACHE_DIR move the large files.",
-    errno.EDQUOT: "Free some quota. --out and THREADFIX_CACHE_DIR move the large files.",
-    errno.EFBIG: "Raise `ulimit -f`, or move it with --out or THREADFIX_CACHE_DIR.",
+    **_NO_ROOM,
     errno.EACCES: "Check the permissions, or choose another folder.",
     errno.EROFS: "Choose a folder that can be written to.",
 }
@@ -23,6 +27,11 @@ class ThreadfixError(Exception):
         self.cause = cause
         self.hint = hint
         self.status = status
+
+
+def hint_for_output(output: str) -> str | None:
+    """The next step, if a program that failed says that it had no room to write."""
+    return next((hint for code, hint in _NO_ROOM.items() if os.strerror(code) in output), None)
 
 
 def exit_status(main: Callable[[], int]) -> int:

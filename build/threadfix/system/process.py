@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from threadfix.system.errors import ThreadfixError
+from threadfix.system.errors import ThreadfixError, hint_for_output
 from threadfix.system.process_tree import stop_tree
 
 Command = Sequence[str | Path]
@@ -62,8 +62,11 @@ def run(
         stdout, stderr = process.communicate(stdin)
     if check and process.returncode:
         name = shlex.join([Path(command[0]).name, *map(str, command[1:5])])
-        output = tail((stderr or stdout).decode(errors="replace"))
-        raise ThreadfixError(f"`{name}` failed with status {process.returncode}:\n{output}", hint)
+        output = (stderr or stdout).decode(errors="replace")
+        raise ThreadfixError(
+            f"`{name}` failed with status {process.returncode}:\n{tail(output)}",
+            hint_for_output(output) or hint,
+        )
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

@@ -1,7 +1,7 @@
 """The record, kept in torch's dist-info, of what was patched and how to undo it.
 
     threadfix/provenance.json     the record
-    threadfix/patches/FIX/NAME    the text of each patch
+    threadfix/patches/NAME        the text of each patch
     threadfix/stock/PATH.orig     each changed file as it was
 
 Wheels and environments outlive the tool that made them. Add keys freely; raise FORMAT for any
@@ -35,13 +35,8 @@ def stock_copy(path: str) -> str:
     return f"{FOLDER}/stock/{path}.orig"
 
 
-def _patch_texts(series: Series) -> dict[str, bytes]:
-    """By fix, not by subject: version 1.0.0 reads the fixes off these names."""
-    return {f"{patch.fix}/{patch.name.partition('/')[2]}": patch.text for patch in series.patches}
-
-
 def patch_hashes(series: Series) -> dict[str, str]:
-    return {name: sha256(text) for name, text in _patch_texts(series).items()}
+    return {patch.name: sha256(patch.text) for patch in series.patches}
 
 
 @dataclass(frozen=True)
@@ -96,15 +91,28 @@ class Provenance:
                 )
             if "/" in data["stock_dist_info"] or not is_inside(data["stock_dist_info"]):
                 raise ValueError("stock_dist_info is not the name of a folder")
+            # A record with no "fixes" has each patch in a folder that is named for its fix.
             named = dict.fromkeys(name.partition("/")[0] for name in data["patches"])
             data["fixes"] = tuple(data.get("fixes", named))
             data = {"patched_as": None, "tier": FULL, "up_to": None, **data}
             if data["tier"] not in (*TIERS, RETIRED, None):
                 raise ValueError(f"there is no tier {data['tier']}")
             values = {name: data[name] for name in cls.__dataclass_fields__}
-            return cls(**{**values, "files": parse_hashes(data["files"])})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ThreadfixError(f"{origin} is damaged: {error!r}.", "Reinstall torch.") from error
+            record = cls(**{**values, "files": parse_hashes(data["files"])})
+            record._require_plain_values()
+            return record
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            why = "it is nested too deeply" if isinstance(error, RecursionError) else repr(error)
+            raise ThreadfixError(f"{origin} is damaged: {why:.200}.", "Reinstall torch.") from error
+
+    def _require_plain_values(self) -> None:
+        texts = [self.tool_version, self.method, self.release, self.variant, *self.fixes]
+        texts += [*self.patches.values(), *self.base.values()]
+        optional = [self.patched_as, self.up_to]
+        optional += [value for row in self.files.values() for value in (row.before, row.after)]
+        texts += [value for value in optional if value is not None]
+        if not isinstance(self.revision, int) or not all(isinstance(text, str) for text in texts):
+            raise ValueError("a value is nested, or of the wrong type")
 
     def to_json(self) -> bytes:
         return (json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n").encode()
@@ -113,6 +121,6 @@ class Provenance:
 def supporting_files(series: Series, originals: Files) -> dict[str, bytes]:
     """What goes into dist-info beside the record."""
     return {
-        **{f"{FOLDER}/patches/{name}": text for name, text in _patch_texts(series).items()},
+        **{f"{FOLDER}/patches/{patch.name}": patch.text for patch in series.patches},
         **{stock_copy(path): content for path, content in originals.items()},
     }

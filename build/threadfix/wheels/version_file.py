@@ -9,6 +9,7 @@ from threadfix.series.variant import CPU, Variant
 from threadfix.system.errors import ThreadfixError
 
 VERSION_FILE = "torch/version.py"
+_MAX_SIZE = 10_000  # A real one has about 300 bytes.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class VersionFile:
 
     @classmethod
     def parse(cls, content: bytes, origin: object) -> "VersionFile":
+        if len(content) > _MAX_SIZE:
+            raise ThreadfixError(
+                f"{VERSION_FILE} in {origin} is larger than the limit of {_MAX_SIZE:,} bytes.",
+                "Get a fresh copy of torch.",
+            )
         assignment = r"""^(\w+)(?::[^=\n]+)? *= *['"](.*)['"]\s*$"""
         values = dict(re.findall(assignment, content.decode(errors="replace"), re.MULTILINE))
         try:

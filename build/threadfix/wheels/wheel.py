@@ -18,6 +18,7 @@ from packaging.version import Version
 from threadfix.series.variant import Variant
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import naming, sha256_file
+from threadfix.wheels.limits import open_archive, read_members
 from threadfix.wheels.provenance import RECORD_FILE
 from threadfix.wheels.version_file import VERSION_FILE, VersionFile
 
@@ -93,11 +94,11 @@ class TorchWheel:
                 "Give a torch wheel, under the name that it was published with.",
             ) from error
         with _reading(path):
-            archive = zipfile.ZipFile(path)
-            names = archive.namelist()
+            archive = open_archive(path)
+            names = set(archive.namelist())
             folders = {name.partition("/")[0] for name in names if ".dist-info/" in name}
             # A vendor's folder need not spell its version in the normal form: nv26.02.
-            named = (f for f in folders if _is_dist_info_of(f, version))
+            named = (f for f in sorted(folders) if _is_dist_info_of(f, version))
             dist_info = next(named, f"torch-{version}.dist-info")
             if project != "torch" or VERSION_FILE not in names:
                 raise ThreadfixError(f"{path.name} is not a wheel of torch.", "Give one that is.")
@@ -106,7 +107,7 @@ class TorchWheel:
                     f"{path.name} is already patched.",
                     "Install it as it is, or start from the official wheel.",
                 )
-            about = VersionFile.parse(archive.read(VERSION_FILE), path)
+            about = VersionFile.parse(read_members(archive, [VERSION_FILE])[VERSION_FILE], path)
         metadata = {f"{dist_info}/{name}" for name in _METADATA}
         if not metadata.issubset(names) or Version(about.release).release != version.release:
             raise ThreadfixError(
@@ -114,9 +115,8 @@ class TorchWheel:
                 "Download it again, and keep its name.",
             )
         with _reading(path):
-            _require_metadata(
-                path, version, {n: archive.read(f"{dist_info}/{n}") for n in _METADATA}
-            )
+            files = read_members(archive, metadata)
+            _require_metadata(path, version, {n: files[f"{dist_info}/{n}"] for n in _METADATA})
         number = build[0] if build else None
         return cls(path, version, number, about.release, about.variant, dist_info, archive)
 
@@ -157,4 +157,4 @@ class TorchWheel:
         """The content of those of `paths` that the wheel holds."""
         present = set(self.names)
         with _reading(self.path):
-            return {path: self.archive.read(path) for path in paths if path in present}
+            return read_members(self.archive, (path for path in paths if path in present))
