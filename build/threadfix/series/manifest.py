@@ -61,6 +61,9 @@ class Release:
     fixes: tuple[str, ...] = ()  # Those that have patches, and those that they include.
     anchors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # For each patch.
     steps: Steps = field(default_factory=dict)
+    # The versions that its wheel on PyPI requires, if they are known.
+    triton: str | None = None
+    cudnn: str | None = None
 
     @property
     def pypi_variant(self) -> Variant:
@@ -91,7 +94,7 @@ class Manifest:
         lists, lock = _read_series(folder / SERIES_FOLDER), read_lock(folder / LOCK_FILE)
         releases = {}
         for version, row in _release_tables(top).items():
-            row.allow(("commit", "pypi_cuda", "index_cuda", "pythons"))
+            row.allow(("commit", "pypi_cuda", "index_cuda", "pythons", "triton", "cudnn"))
             locked = lock.get(version, Locked())
             older = [start for start in lists if start <= Version(version) and version in lock]
             series = lists[max(older)] if older else ()
@@ -197,6 +200,8 @@ def _parse_release(version: str, row: Table) -> Release:
         pythons=row.texts("pythons"),
         series=(),
         files={},
+        triton=row.parsed("triton", Version, "3.6.0") if "triton" in row.rows else None,
+        cudnn=row.parsed("cudnn", Version, "9.10.2.21") if "cudnn" in row.rows else None,
     )
     if not all(re.fullmatch(r"\d\d\.\d", cuda) for cuda in release.index_cuda):
         raise row.error("each of 'index_cuda' must be like '12.8'")

@@ -82,7 +82,9 @@ def _build(plan: Plan, tree: Tree, args: argparse.Namespace) -> Path:
     change, base = tree.change(plan.series), _describe_base(plan, tree)
     say(f"Copying the sources, with the patches, to {plan.mirror}")
     update_mirror(tree, change, plan.mirror)
-    cudnn = cudnn_build_requirements(plan.variant.cuda, tree.folder, plan.architectures)
+    cudnn = cudnn_build_requirements(
+        plan.variant.cuda, tree.folder, plan.series.release, plan.architectures
+    )
     venv = prepare_build_tools(plan.folder / "venv", plan.interpreter, tree, cudnn)
 
     scratch = plan.folder / "scratch"

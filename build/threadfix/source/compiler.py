@@ -51,6 +51,13 @@ class Compilers:
     def describe(self) -> str:
         return "not found" if self.missing() else "{} {}".format(*_identify(self.cxx))
 
+    def library_folders(self) -> list[Path]:
+        if self.missing():
+            return []
+        answer = run([self.cxx, "-print-search-dirs"], env={"LC_ALL": "C"}, check=False).stdout
+        listed = os.fsdecode(answer).partition("libraries: =")[2].strip()
+        return [Path(folder) for folder in listed.split(os.pathsep) if folder]
+
     def failure_alone(self, standard: int = 17) -> str | None:
         return _failure([self.cxx], "check.cpp", standard)
 

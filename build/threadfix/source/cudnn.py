@@ -6,9 +6,10 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from threadfix.series.manifest import Release
 from threadfix.source.architectures import Architectures
 from threadfix.source.interpreter import Venv
-from threadfix.source.pins import pinned_version
+from threadfix.source.pins import pinned_cudnn
 from threadfix.source.switches import is_off
 
 # From this cuDNN on, torch raises an error on any GPU that is older than this.
@@ -25,13 +26,13 @@ def _is_ours_to_supply() -> bool:
 
 
 def cudnn_build_requirements(
-    cuda: str | None, tree: Path | None = None, architectures: Architectures | None = None
+    cuda: str | None, tree: Path, release: Release, architectures: Architectures | None
 ) -> list[str]:
     """The cuDNN that the release pins, unless that would refuse a GPU that the build is for."""
     if not cuda or not _is_ours_to_supply():
         return []
     name = cudnn_package(cuda)
-    pin = pinned_version(tree, cuda, name) if tree else None
+    pin = pinned_cudnn(tree, release, cuda, name)
     has_old_gpu = architectures is not None and architectures.oldest < _OLDEST_GPU
     if has_old_gpu and (pin is None or Version(pin) >= _FIRST_TO_REFUSE):
         return [f"{name}>=9,<{_FIRST_TO_REFUSE}"]

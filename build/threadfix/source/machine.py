@@ -6,10 +6,14 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from threadfix.source.switches import is_off
+
 GIB = 1 << 30
 
-# Most of PyTorch's files need under 1.5 GiB, but its CUTLASS kernels need several times that.
-MEMORY_PER_JOB = 3 * GIB
+# Most of PyTorch's files need under 1.5 GiB. FlashAttention's need several times that, and they are
+# compiled side by side. conda-forge's recipe allows 8 GB a job for them.
+_MEMORY_PER_JOB = 3 * GIB
+_MEMORY_PER_JOB_WITH_FLASH_ATTENTION = 8 * GIB
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -32,9 +36,14 @@ class Machine:
         limits += _numbers(_CGROUP / "memory" / "memory.limit_in_bytes")
         return cls(cores, min([available, *limits]))
 
-    @property
-    def jobs(self) -> int:
-        return max(1, min(self.cores, self.memory // MEMORY_PER_JOB))
+    def jobs(self, cuda: str | None) -> int:
+        return max(1, min(self.cores, self.memory // memory_per_job(cuda)))
+
+
+def memory_per_job(cuda: str | None) -> int:
+    if cuda and not is_off("USE_FLASH_ATTENTION"):
+        return _MEMORY_PER_JOB_WITH_FLASH_ATTENTION
+    return _MEMORY_PER_JOB
 
 
 def _numbers(path: Path) -> list[int]:

@@ -18,7 +18,9 @@ from threadfix.source.clone import PYTORCH_REPOSITORY, Clone
 from threadfix.source.compiler import Compilers
 from threadfix.source.interpreter import Interpreter
 from threadfix.source.machine import GIB, Machine
+from threadfix.source.maths import missing_maths
 from threadfix.source.nccl import NCCL_REPOSITORY, clones_nccl
+from threadfix.source.pins import pinned_triton
 from threadfix.source.switches import is_off, user_switches
 from threadfix.source.toolkit import Toolkit, cached_prefix, find_toolkit
 from threadfix.source.tree import Tree
@@ -71,7 +73,7 @@ class Plan:
             architectures=Architectures.choose(args.arch, cuda, release.version) if cuda else None,
             toolkit=find_toolkit(cuda) if cuda else None,
             machine=machine,
-            jobs=_jobs(args.jobs) or machine.jobs,
+            jobs=_jobs(args.jobs) or machine.jobs(cuda),
         )
 
     @property
@@ -121,6 +123,12 @@ class Plan:
                 else f"from conda-forge, into {cached_prefix(self.variant.cuda).path}"
             )
             rows["GPUs"] = f"{self.architectures} ({self.architectures.reason})"
+            tree = source.folder if isinstance(source, Tree) else None
+            unknown = "no version is known, so install it yourself for Inductor"
+            rows["Triton"] = pinned_triton(tree, self.series.release) or unknown
+        if missing := list(missing_maths(self.compilers, self.variant.cuda)):
+            heading = "these were not found, and the official wheels have them:"
+            rows["Lacks"] = f"\n{'':<12}".join([heading, *missing])
         if self.clones_nccl:
             rows["NCCL"] = f"PyTorch's build clones it from {NCCL_REPOSITORY}"
         rows["Jobs"] = f"{self.jobs} ({machine.cores} cores, {machine.memory / GIB:.0f} GiB free)"

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from threadfix.source.conda import INSTALL_HINT, find_installer
 from threadfix.source.cufile import why_no_cufile
-from threadfix.source.machine import GIB, room_for
+from threadfix.source.machine import GIB, memory_per_job, room_for
 from threadfix.source.nccl import compiles_nccl
 from threadfix.source.needs import Needs
 from threadfix.source.plan import Plan
@@ -161,10 +161,11 @@ def _resources(plan: Plan) -> Iterator[ThreadfixError]:
     if os.environ.get(_OVERRIDE):
         return
     anyway = f"{_OVERRIDE}=1 tries anyway."
-    if plan.machine.memory < _MEMORY:
+    memory = max(_MEMORY, memory_per_job(plan.variant.cuda))
+    if plan.machine.memory < memory:
         yield ThreadfixError(
             f"{plan.machine.memory / GIB:.1f} GiB of memory is free, and the largest files "
-            f"take about {_MEMORY // GIB} GiB to compile.",
+            f"take about {memory // GIB} GiB to compile.",
             f"Free some, or use a larger machine. {anyway}",
         )
     disk = _CUDA_DISK if plan.variant.cuda else _CPU_DISK

@@ -14,9 +14,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from threadfix.series.manifest import Release
 from threadfix.source import libraries
 from threadfix.source.cudnn import cudnn_requirement
 from threadfix.source.interpreter import Venv
+from threadfix.source.pins import pinned_triton
 from threadfix.source.plan import Plan
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import naming, write_file
@@ -37,7 +39,7 @@ def relocate_wheel(wheel: Path, plan: Plan, venv: Venv, out: Path) -> Path:
     folders = ["torch/lib"]
     if cuda := plan.variant.cuda:
         folders += libraries.pypi_folders(from_pypi, cuda)
-        _declare(root, _cuda_requirements(from_pypi, cuda, plan.mirror, venv))
+        _declare(root, _cuda_requirements(from_pypi, cuda, plan.mirror, plan.series.release, venv))
     for file in files:
         paths = (Path("$ORIGIN", os.path.relpath(root / name, file.parent)) for name in folders)
         # RPATH rather than RUNPATH, as in the official wheels: it outranks an LD_LIBRARY_PATH
@@ -85,17 +87,17 @@ def _bundle_libraries(root: Path, patchelf: Path) -> tuple[list[Path], dict[str,
     return linking, from_pypi
 
 
-def _cuda_requirements(sonames: Mapping[str, Path], cuda: str, tree: Path, venv: Venv) -> list[str]:
+def _cuda_requirements(
+    sonames: Mapping[str, Path], cuda: str, tree: Path, release: Release, venv: Venv
+) -> list[str]:
     requirements = [cudnn_requirement(venv, cuda, n) for n in filter(libraries.is_cudnn, sonames)]
     for soname in filter(libraries.separate_package, sorted(sonames)):
         linked = libraries.resolve_libraries(sonames[soname], {}).get(soname)
         requirements.append(libraries.separate_requirement(soname, linked, cuda, tree))
     if extras := sorted(set(filter(None, map(libraries.toolkit_extra, sonames)))):
         requirements.append(f"cuda-toolkit[{','.join(extras)}]=={cuda}.*")
-    # Inductor compiles for a GPU with Triton. Upstream's release scripts read the same file.
-    triton = tree / ".ci" / "docker" / "triton_version.txt"
-    if triton.is_file():
-        requirements.append(f"triton=={triton.read_text().strip()}")
+    if triton := pinned_triton(tree, release):  # Inductor compiles for a GPU with it.
+        requirements.append(f"triton=={triton}")
     return requirements
 
 

@@ -46,6 +46,8 @@ def build_variables(plan: Plan, venv: Venv) -> Overrides:
         variables |= {
             "CUDA_HOME": str(plan.toolkit.home),
             "CUDA_TOOLKIT_ROOT_DIR": str(plan.toolkit.home),
+            # What PyTorch's FindCUDA reads. From 2.14 its build does not copy CUDA_HOME there.
+            "CUDA_BIN_PATH": str(plan.toolkit.home),
             "CUDA_PATH": None,
             "CUDACXX": str(plan.toolkit.nvcc),
             "CUDAHOSTCXX": plan.compilers.cuda_host,

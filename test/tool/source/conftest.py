@@ -2,14 +2,10 @@ import os
 import shutil
 
 import pytest
-from source_project import copy_project, write_series
+from source_project import REAL_CACHE, copy_project, write_series
 
 from threadfix.source.conda import find_installer
 from threadfix.source.toolkit import find_toolkit, install_toolkit
-from threadfix.system.cache import cache_root
-
-# Read before each test gets an empty one: the toolkit is too large to download for every run.
-REAL_CACHE = cache_root()
 
 
 @pytest.fixture(scope="session")

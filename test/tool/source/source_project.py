@@ -6,8 +6,11 @@ import shutil
 from pathlib import Path
 
 from miniature import commit, git
+from threadfix.system.cache import cache_root
 from threadfix.wheels.request import running_python
 
+# Read before each test gets an empty one: the toolkit is too large to download for every run.
+REAL_CACHE = cache_root()
 PROJECT = Path(__file__).with_name("project")
 RELEASE = "2.10.0"
 FX = "torch/fx/__init__.py"

@@ -9,6 +9,7 @@ import pytest
 from source_project import write_program
 
 from miniature import make_wheel, output
+from threadfix.series.manifest import Manifest, Release
 from threadfix.series.variant import CPU
 from threadfix.source.architectures import Architectures
 from threadfix.source.cudnn import cudnn_build_requirements, cudnn_requirement, expose_cudnn
@@ -19,6 +20,8 @@ from threadfix.source.verify import verify_wheel
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import write_files
 from threadfix.wheels.request import running_python
+
+RELEASE = Release("2.10.0", "c" * 40, "12.8", (), ("3.12",), (), {})
 
 
 def test_nvidias_folders_changed_with_cuda_13():
@@ -127,8 +130,22 @@ REQUIREMENTS = {
 )
 def test_cudnn_is_the_releases_if_that_takes_the_gpus(pins, monkeypatch, cuda, gpus, wanted):
     monkeypatch.delenv("USE_CUDNN")
-    requirements = cudnn_build_requirements(cuda, pins, Architectures.parse(gpus, ""))
+    requirements = cudnn_build_requirements(cuda, pins, RELEASE, Architectures.parse(gpus, ""))
     assert requirements == [f"nvidia-cudnn-{wanted}"]
+
+
+def test_source_archive_gets_the_releases_pins(tmp_path, monkeypatch):
+    monkeypatch.delenv("USE_CUDNN")
+    releases = Manifest.load().releases
+    assert all(release.triton and release.cudnn for release in releases.values())
+
+    def pins(version, cuda):
+        cudnn = cudnn_build_requirements(cuda, tmp_path, releases[version], None)
+        return [*cudnn, _cuda_requirements({}, cuda, tmp_path, releases[version], None)[-1]]
+
+    assert pins("2.11.0", "12.8") == ["nvidia-cudnn-cu12==9.19.0.56", "triton==3.6.0"]
+    write_files(tmp_path, {".ci/docker/triton_version.txt": b"3.6.1\n"})
+    assert pins("2.10.0", "13.0") == ["nvidia-cudnn-cu13==9.*", "triton==3.6.1"]
 
 
 def test_nccl_cusparselt_and_nvshmem_are_required_and_not_bundled(tree, pins, tmp_path):
@@ -144,7 +161,7 @@ def test_nccl_cusparselt_and_nvshmem_are_required_and_not_bundled(tree, pins, tm
 
     _, from_pypi = _bundle_libraries(lib.parent.parent, needed)
     assert sorted(path.name for path in lib.iterdir()) == ["libother.so.1", "libtorch.so"]
-    assert _cuda_requirements(from_pypi, "12.8", pins, venv=None) == [
+    assert _cuda_requirements(from_pypi, "12.8", pins, RELEASE, venv=None) == [
         "nvidia-cusparselt-cu12==0.*",
         "nvidia-nccl-cu12==2.28.9.*",
         "nvidia-nvshmem-cu12==3.4.5",

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 from collections import namedtuple
 
@@ -15,7 +16,7 @@ from source_project import (
 
 from miniature import git
 from threadfix import cli
-from threadfix.source import conda, machine, toolkit
+from threadfix.source import conda, machine, maths, toolkit
 from threadfix.source.interpreter import Venv
 from threadfix.source.machine import GIB, Machine
 from threadfix.source.plan import Plan
@@ -250,9 +251,34 @@ def test_later_releases_need_more_of_the_toolchain(build, programs, tree, monkey
         assert saying in text and "needs CUDA 12.6 or later" in text
 
 
+def test_jobs_leave_room_for_flash_attention(build, programs, monkeypatch):
+    write_program(programs / "micromamba", "exit 1")
+    monkeypatch.setattr(Machine, "measure", lambda: Machine(cores=32, memory=48 * GIB))
+    assert "Jobs:     6 " in build(*DRY_RUN, status=0)
+    assert "Jobs:     16 " in build(*DRY_RUN, "--cuda", "cpu", status=0)
+    monkeypatch.setenv("USE_FLASH_ATTENTION", "0")
+    assert "Jobs:     16 " in build(*DRY_RUN, status=0)
+
+
+def test_plan_names_the_maths_libraries_that_are_missing(build, programs, tmp_path, monkeypatch):
+    def lacks():
+        return re.findall(r"(\w+), so ", build(*DRY_RUN, status=0).partition("Lacks:")[2])
+
+    write_program(programs / "micromamba", "exit 1")
+    script = f'case "$1" in -print*) echo "libraries: ={tmp_path}/lib";; *) exec g++ "$@";; esac'
+    monkeypatch.setenv("CXX", str(write_program(programs / "bare-g++", script)))
+    monkeypatch.setattr(maths, "_USUAL_PREFIXES", ())
+    for name in maths._PREFIX_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    assert lacks() == ["LAPACK", "MKL", "MAGMA"]
+    write_files(tmp_path, {"lib/libopenblas.so": b"", "magma/lib/libmagma.a": b""})
+    monkeypatch.setenv("MAGMA_HOME", str(tmp_path / "magma"))
+    assert lacks() == ["MKL"]
+
+
 def test_jobs_follow_a_containers_limits(tmp_path, monkeypatch):
-    assert Machine(cores=64, memory=12 * GIB).jobs == 4
-    assert Machine(cores=2, memory=64 * GIB).jobs == 2
+    assert Machine(cores=64, memory=12 * GIB).jobs(None) == 4
+    assert Machine(cores=2, memory=64 * GIB).jobs(None) == 2
     (tmp_path / "cpu.max").write_text("150000 100000\n")
     (tmp_path / "memory.max").write_text("1048576\n")
     monkeypatch.setattr(machine, "_CGROUP", tmp_path)
