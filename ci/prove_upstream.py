@@ -1,4 +1,4 @@
-"""Prove the output of `./setup.sh upstream`, with or without --stack.
+"""Prove the output of `./setup.sh upstream`, with --stack, with --tier minimal or with neither.
 
 The patches must apply with `git am` to a repository of the release's files: a commit on top of
 those before it, and a pull request of a stack on top of only what it depends on. There its tests
@@ -20,10 +20,12 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from threadfix.fork.checkout import python_files, start_repository
+from threadfix.commands.options import add_tier
+from threadfix.fork.checkout import python_files, start_repository, verified_commits
 from threadfix.installed.environment import Environment
 from threadfix.series.manifest import Manifest
 from threadfix.series.series import Series, is_python_file
+from threadfix.series.tier import MINIMAL
 from threadfix.suite.cuda_graph_tests import STAND_IN, stand_in_variables
 from threadfix.suite.fork_tests import patched_problems, stock_problems
 from threadfix.suite.pytest_run import Run, isolated_from, start_pytest
@@ -35,9 +37,10 @@ from threadfix.system.files import Files, read_files, write_file
 from threadfix.system.git import Git
 from threadfix.system.process import run, tail
 from threadfix.system.project import checkout_root
-from threadfix.upstream.commits import commit_groups, goes_upstream
+from threadfix.upstream.commits import changed_lines, commit_groups, goes_upstream
+from threadfix.upstream.minimal import STORED_RELEASE, MinimalPlan
 from threadfix.upstream.plan import Plan, PullRequest
-from threadfix.upstream.stack import MAX_LINES, changed_lines
+from threadfix.upstream.stack import MAX_LINES
 from threadfix.wheels.download import wheel_for_sources
 
 
@@ -167,6 +170,18 @@ def _prove_pull_request(bench: Bench, folder: Path, request: PullRequest) -> Ite
     bench.apply(_patches(folder / name))
     if (size := changed_lines(bench.git, base)) > MAX_LINES:
         yield f"it changes {size} lines"
+    yield from _prove_tests(bench, base, request)
+
+
+def prove_minimal(bench: Bench, patches: Sequence[Path], request: PullRequest) -> Iterator[str]:
+    """Yield each problem."""
+    bench.apply(patches)
+    yield from _prove_tests(bench, bench.stock, request)
+
+
+def _prove_tests(bench: Bench, base: str, request: PullRequest) -> Iterator[str]:
+    """HEAD has the pull request, and `base` is what it was applied to."""
+    name = request.folder
     expected = [
         StockFailure(test, re.compile(cause), SpecifierSet())
         for test, cause in request.fails_without.items()
@@ -215,7 +230,8 @@ def _throwaway(stock: Path, series: Series, folder: Path) -> Path:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="what was given to `upstream --out`")
-    parser.add_argument("--torch", help="default: the newest release")
+    parser.add_argument("--torch", help="the release, with the default that `upstream` has")
+    add_tier(parser)
     parser.add_argument("--cuda", help="default: that of the PyPI wheel")
     parser.add_argument(
         "--python",
@@ -232,14 +248,16 @@ def main() -> int:
     )
     args = parser.parse_args()
     manifest = Manifest.load()
-    release = manifest.release(args.torch or list(manifest.releases)[-1])
-    series = Series.load(manifest, release)
+    default = STORED_RELEASE if args.tier == MINIMAL else list(manifest.releases)[-1]
+    release = manifest.release(args.torch or default)
+    series = Series.load(manifest, release, args.tier)
     plan = Plan.load(manifest, series) if any(args.folder.glob("*/depends")) else None
     patches, groups = sorted(args.folder.glob("*.patch")), commit_groups(manifest, series)
-    if not plan and len(patches) != len(groups):
+    wanted = len(groups[:1] if args.tier == MINIMAL else groups)
+    if not plan and (len(patches) != wanted or not patches):
         raise ThreadfixError(
-            f"{args.folder} has {len(patches)} patches for {len(groups)} fixes.",
-            f"Write it with `./setup.sh upstream --torch {release.version} --out DIR`.",
+            f"{args.folder} has {len(patches)} patches, and this release and tier have {wanted}.",
+            f"Write it with `./setup.sh upstream --torch {release.version} --tier {args.tier}`.",
         )
     known = (
         [*(r.folder for r in plan.pull_requests), *(i.name for i in plan.issues)] if plan else []
@@ -254,18 +272,24 @@ def main() -> int:
             stock = stack.enter_context(prepared(manifest, release.version, args.cuda)).stock
         python = _throwaway(stock, series, scratch / "venv")
         (scratch / "tree").mkdir()
-        files = python_files(wheel_for_sources(manifest, release.version, []))
-        git = start_repository(scratch / "tree", release.version, files)
+        wheel = wheel_for_sources(manifest, release.version, [])
+        git = start_repository(scratch / "tree", release.version, python_files(wheel))
         bench = Bench(git, python, cache_dir("logs", f"upstream-{release.version}"))
         if plan:
             problems = list(prove_stack(bench, args.folder, plan, series, args.only))
+        elif args.tier == MINIMAL:
+            minimal = MinimalPlan.load(manifest)
+            commit = minimal.commit(verified_commits(series, wheel))
+            assert commit is not None
+            request = minimal.pull_request(commit, release.version)
+            problems = list(prove_minimal(bench, patches, request))
         else:
             classes = load_regressions(checkout_root(), manifest)
             problems = list(prove_commits(bench, patches, groups, classes, release.version))
     if problems:
         raise ThreadfixError("\n".join(problems), f"The logs are in {bench.logs}.")
-    what = f"All {len(args.only or known)} pull requests and issues" if plan else ""
-    print(f"{what or f'All {len(patches)} commits'} are proved on torch {release.version}")
+    what = "pull requests and issues" if plan else "commits"
+    print(f"Proved on torch {release.version}, {what}: {len(args.only or known or patches)}")
     return 0
 
 

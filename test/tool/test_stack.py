@@ -129,7 +129,7 @@ def test_texts_are_labelled_and_account_for_every_fix(tool, data):
     request = Path("pr/02-flag/pull-request.md").read_text()
     for part in ("machine-written", "Related: #1", "**Cost on 2.11.0.** None.", "BC-breaking?"):
         assert part in request
-    assert "## Still to do\n\nRename it." in request
+    assert "**Still to do.** Rename it." in request
     assert "Still to do" not in Path("pr/03-guard/pull-request.md").read_text()
     issue = Path("pr/issues/big-change.md").read_text()
     for part in ("machine-written", FILES["issues/big_change.py"], "Grow it.", "#2"):
@@ -137,6 +137,18 @@ def test_texts_are_labelled_and_account_for_every_fix(tool, data):
     overview = Path("pr/README.md").read_text()
     assert all(f"`{fix}`" in overview for fix in Manifest.load().releases["2.11.0"].fixes)
     assert "It is a hack." in overview
+
+
+def test_steps_name_only_the_first_three_issues(tool, data):
+    for name in ("second", "third", "fourth"):
+        (data / f"issues/{name}.py").touch()
+        row = f'[issues.{name}]\ntitle = "The {name}"\nfixes = []\nproblem = "P"\ndesign = "D"\n'
+        edit_file(data / "stack.toml", "[left-out]", f"{row}[left-out]")
+    tool.succeeds("upstream", "--stack", "--out", "pr")
+    steps = Path("pr/SUBMITTING.md").read_text()
+    assert "1. `issues/big-change.md`: It should be bigger" in steps
+    assert "3. `issues/third.md`: The third" in steps
+    assert "fourth" not in steps and Path("pr/issues/fourth.md").is_file()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from threadfix.system.errors import ThreadfixError
 from threadfix.system.locking import exclusive
 from threadfix.system.progress import say
 from threadfix.system.project import patches_dir
+from threadfix.upstream.minimal import STORED_FILE, STORED_RELEASE, MinimalPlan
 from threadfix.wheels.download import wheel_for_sources
 from threadfix.wheels.wheel import TorchWheel
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update",
         action="store_true",
-        help="first rewrite hashes.lock and the patches' context, after an edit by hand",
+        help=f"after an edit by hand, first rewrite hashes.lock, the contexts and {STORED_FILE}",
     )
     add_source_wheels(parser)
 
@@ -40,7 +41,11 @@ def run(args: argparse.Namespace) -> int:
     if args.update:
         with exclusive(folder := patches_dir(writable=True)):
             manifest = Manifest.load(folder)
-            update(manifest, list(map(manifest.release, versions or manifest.releases)), args.wheel)
+            minimal = MinimalPlan.load_if_present(manifest)
+            releases = [manifest.release(version) for version in versions or manifest.releases]
+            fresh = update(manifest, releases, args.wheel)
+            if minimal:
+                minimal.store(fresh)
     manifest = Manifest.load()
     problems = [f"no series uses {path}." for path in unused_files(manifest)]
     for release in [manifest.release(version) for version in versions or manifest.releases]:
@@ -67,4 +72,8 @@ def _check(manifest: Manifest, release: Release, wheels: Sequence[Path]) -> str:
     if unknown := [fix for fix in fixes if fix not in manifest.fixes]:
         raise ThreadfixError(f"{FIXES_FILE} does not describe {', '.join(unknown)}.")
     wheel = wheel_for_sources(manifest, release.version, wheels)
-    return check_prefixes(manifest, series, verified_commits(series, wheel))
+    commits = verified_commits(series, wheel)
+    prefixes = check_prefixes(manifest, series, commits)
+    if release.version == STORED_RELEASE and (minimal := MinimalPlan.load_if_present(manifest)):
+        minimal.check_stored(commits)
+    return prefixes

@@ -1,21 +1,26 @@
 """Write the series as a pull request to PyTorch, or apply it to a clone. Never pushes."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
-from threadfix.commands.options import add_source_wheels
-from threadfix.fork.checkout import require_empty
+from threadfix.commands.options import add_source_wheels, add_tier
+from threadfix.fork.checkout import require_empty, verified_commits
 from threadfix.series.manifest import Manifest
+from threadfix.series.patch import read_text
 from threadfix.series.series import Series
+from threadfix.series.tier import MINIMAL
 from threadfix.suite.regressions import load_regressions
 from threadfix.system.errors import ThreadfixError
-from threadfix.system.files import new_folder, write_files
+from threadfix.system.files import Files, new_folder, write_files
 from threadfix.system.progress import say
 from threadfix.system.project import checkout_root
 from threadfix.upstream import clone
-from threadfix.upstream.commits import make_patches
-from threadfix.upstream.plan import Plan
+from threadfix.upstream.commits import as_patches, make_patches
+from threadfix.upstream.minimal import STORED_RELEASE, MinimalPlan
+from threadfix.upstream.plan import FOLDER, Plan
 from threadfix.upstream.stack import make_stack
+from threadfix.upstream.texts import pull_request_text, steps
 from threadfix.wheels.download import wheel_for_sources
 
 
@@ -26,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repo", type=Path, metavar="PATH", help="a clone of PyTorch, which gets a new branch"
     )
-    parser.add_argument("--torch", metavar="RELEASE", help="for a backport (default: the newest)")
+    parser.add_argument(
+        "--torch",
+        metavar="RELEASE",
+        help=f"for a backport (default: the newest, or {STORED_RELEASE} with --tier {MINIMAL})",
+    )
+    add_tier(parser)
     parser.add_argument(
         "--stack",
         action="store_true",
@@ -42,27 +52,67 @@ def run(args: argparse.Namespace) -> int:
         raise ThreadfixError(
             "there is nowhere to put the series.", "Give --out DIR or --repo PATH."
         )
-    root, manifest = checkout_root(), Manifest.load()
-    release = manifest.release(args.torch or list(manifest.releases)[-1])
-    series, classes = Series.load(manifest, release), load_regressions(root, manifest)
+    manifest = Manifest.load()
+    default = STORED_RELEASE if args.tier == MINIMAL else list(manifest.releases)[-1]
+    series = Series.load(manifest, manifest.release(args.torch or default), args.tier)
+    if not series.patches:
+        raise _nothing_needed(manifest, series)
     if args.out:
         require_empty(args.out)
     if args.repo:
         clone.require_ready(args.repo)
     author = _author(args.repo or Path.cwd())
 
-    wheel = wheel_for_sources(manifest, release.version, args.wheel)
-    patches = make_patches(manifest, series, wheel, root, classes, author)
+    prepare = _minimal if args.tier == MINIMAL else _whole
+    patches, texts = prepare(manifest, series, args.wheel, author)
+    commits = "1 commit" if len(patches) == 1 else f"{len(patches)} commits"
     if args.out:
-        texts = [manifest.folder / "upstream" / name for name in ("issue.md", "pull-request.md")]
-        texts.append(Path(clone.__file__).with_name("SUBMITTING.md"))
         with new_folder(args.out) as folder:
-            write_files(folder, {**patches, **{path.name: path.read_bytes() for path in texts}})
-        print(f"{len(patches)} commits for torch {release.version}: see {args.out}/SUBMITTING.md")
+            write_files(folder, {**patches, **texts})
+        print(f"{commits} for torch {series.release.version}: see {args.out}/SUBMITTING.md")
     if args.repo:
         clone.apply_to_branch(args.repo, patches)
-        print(f"{len(patches)} commits are on the branch {clone.BRANCH} of {args.repo}")
+        print(f"The branch {clone.BRANCH} of {args.repo} has {commits}")
     return 0
+
+
+def _nothing_needed(manifest: Manifest, series: Series) -> ThreadfixError:
+    needing = [
+        release.version
+        for release in manifest.releases.values()
+        if any(manifest.tier_of(fix) == series.tier for fix in release.fixes)
+    ]
+    return ThreadfixError(
+        f"torch {series.release.version} needs nothing from the tier {series.tier}, "
+        "so there is no pull request to make.",
+        f"Leave out --tier, or give --torch a release that needs it: {', '.join(needing)}.",
+    )
+
+
+def _whole(
+    manifest: Manifest, series: Series, wheels: Sequence[Path], author: str | None
+) -> tuple[Files, Files]:
+    """The patches, and the texts that go with them."""
+    root = checkout_root()
+    classes = load_regressions(root, manifest)
+    wheel = wheel_for_sources(manifest, series.release.version, wheels)
+    patches = make_patches(manifest, series, wheel, root, classes, author)
+    names = "issue.md", "pull-request.md"
+    texts = {name: read_text(manifest.folder / FOLDER / name) for name in names}
+    return patches, {**texts, "SUBMITTING.md": steps("SUBMITTING.md")}
+
+
+def _minimal(
+    manifest: Manifest, series: Series, wheels: Sequence[Path], author: str | None
+) -> tuple[Files, Files]:
+    plan, version = MinimalPlan.load(manifest), series.release.version
+    commit = plan.commit(verified_commits(series, wheel_for_sources(manifest, version, wheels)))
+    assert commit is not None
+    branch = f"release/{version.rpartition('.')[0]}"
+    return as_patches([commit], version, author)[0], {
+        "pull-request.md": pull_request_text(plan.pull_request(commit, version), series.release),
+        "SUBMITTING.md": steps("SUBMITTING-MINIMAL.md", version=version, branch=branch),
+    }
 
 
 def _stack(args: argparse.Namespace) -> int:
@@ -70,6 +120,10 @@ def _stack(args: argparse.Namespace) -> int:
         raise ThreadfixError(
             "a stack is written to a folder, from which you apply one pull request at a time.",
             "Give --out DIR, and no --repo.",
+        )
+    if args.tier == MINIMAL:
+        raise ThreadfixError(
+            f"the tier {MINIMAL} is one pull request, not a stack.", "Leave out --stack or --tier."
         )
     manifest = Manifest.load()
     release = list(manifest.releases.values())[-1]
@@ -84,9 +138,8 @@ def _stack(args: argparse.Namespace) -> int:
     author = _author(Path.cwd())
     wheel = wheel_for_sources(manifest, release.version, args.wheel)
     files = make_stack(manifest, series, plan, wheel, author)
-    steps = Path(clone.__file__).with_name("SUBMITTING-STACK.md").read_bytes()
     with new_folder(args.out) as folder:
-        write_files(folder, {**files, "SUBMITTING.md": steps})
+        write_files(folder, files)
     print(
         f"{len(plan.pull_requests)} pull requests and {len(plan.issues)} issues for torch "
         f"{release.version}: see {args.out}/README.md"

@@ -36,18 +36,10 @@ class _Repository:
     commits: Sequence[Commit]
 
 
-def export(manifest: Manifest, folder: Path) -> Release:
-    return export_several(manifest, [folder])[0]
-
-
-def export_several(
-    manifest: Manifest,
-    folders: Sequence[Path],
-    *,
-    to_all: bool = False,
-    wheels: Sequence[Path] = (),
-) -> list[Release]:
-    """Return the releases that were written: those of `folders`, then those carried to."""
+def export(
+    manifest: Manifest, *folders: Path, to_all: bool = False, wheels: Sequence[Path] = ()
+) -> dict[str, Sequence[Commit]]:
+    """Return the series that were written, by release: those of `folders`, then those carried."""
     repositories: dict[str, _Repository] = {}
     for folder in folders:
         repository = _read(manifest, Git(folder))
@@ -61,8 +53,7 @@ def export_several(
         fresh |= _carry_to_all(manifest, repositories, wheels)
     added = [r.release for version, r in repositories.items() if version not in manifest.releases]
     store(manifest, fresh, added)
-    stored = Manifest.load(manifest.folder)
-    return [stored.releases[version] for version in fresh]
+    return fresh
 
 
 def _carry_to_all(

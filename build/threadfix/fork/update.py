@@ -29,7 +29,10 @@ def stock_files(
     return files
 
 
-def update(manifest: Manifest, releases: Sequence[Release], wheels: Sequence[Path]) -> None:
+def update(
+    manifest: Manifest, releases: Sequence[Release], wheels: Sequence[Path]
+) -> dict[str, list[Commit]]:
+    """Return the series that were written, by release."""
     fresh: dict[str, list[Commit]] = {}
     for release in releases:
         patches = load_patches(manifest, release)
@@ -39,6 +42,7 @@ def update(manifest: Manifest, releases: Sequence[Release], wheels: Sequence[Pat
             before, files = files, _apply(manifest, release, patch, files)
             commits.append(Commit(patch.fix, patch.author, patch.message, changed(before, files)))
     store(manifest, fresh)
+    return fresh
 
 
 def _apply(manifest: Manifest, release: Release, patch: Patch, files: Files) -> Files:

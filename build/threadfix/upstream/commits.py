@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from threadfix.fork.checkout import start_repository, verified_commits
-from threadfix.fork.commit import changed, overall
+from threadfix.fork.commit import Commit, changed, overall
 from threadfix.fork.transplant import ConflictError, transplant
 from threadfix.series.manifest import Manifest, with_included
 from threadfix.series.series import Series
@@ -51,34 +51,46 @@ def make_patches(
     """The `git format-patch` files by name. Unlike ours, they carry what a 3-way merge needs."""
     commits = verified_commits(series, wheel)
     files = overall(commits).before
-    groups = commit_groups(manifest, series)
-    with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
-        git = start_repository(Path(scratch), series.release.version, files)
-        landed: list[str] = []
-        for group in groups:
-            own = [commit for commit in commits if commit.fix == group[0]]
-            before, landed = files, [*landed, *group]
-            try:
-                for commit in own:
-                    files = transplant(commit.change, files)
-            except ConflictError as error:
-                hint = f"{group[0]} may depend on a fix that has `upstream = false`."
-                raise ThreadfixError(f"{error}.", hint) from error
-            files = {**files, **_test_files(root, classes, landed, group)}
-            change, message = changed(before, files), public_message(own[0].message)
-            _create_scripts(git.folder, change.after)
-            git.commit_change(change.after, change.paths, message, author or "")
-        patches = format_patches(git, len(groups))
-    for name, text in patches.items():
-        refuse_project_name(name, text)
-    return patches
+    landed: list[str] = []
+    result = []
+    for group in commit_groups(manifest, series):
+        own = [commit for commit in commits if commit.fix == group[0]]
+        before, landed = files, [*landed, *group]
+        try:
+            for commit in own:
+                files = transplant(commit.change, files)
+        except ConflictError as error:
+            hint = f"{group[0]} may depend on a fix that has `upstream = false`."
+            raise ThreadfixError(f"{error}.", hint) from error
+        files = {**files, **_test_files(root, classes, landed, group)}
+        result.append(Commit(group[0], "", public_message(own[0].message), changed(before, files)))
+    return as_patches(result, series.release.version, author)[0]
 
 
 def public_message(message: str) -> str:
     return _OUR_TRAILERS.sub("", message)
 
 
-def format_patches(git: Git, count: int) -> Files:
+def as_patches(commits: Sequence[Commit], version: str, author: str | None) -> tuple[Files, int]:
+    """The `git format-patch` files by name, and how many lines they change together."""
+    with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
+        git = start_repository(Path(scratch), version, overall(commits).before)
+        for commit in commits:
+            change = commit.change
+            _create_scripts(git.folder, change.after)
+            git.commit_change(change.after, change.paths, commit.message, author or "")
+        patches, size = _format_patches(git, len(commits)), changed_lines(git, f"v{version}")
+    for name, text in patches.items():
+        refuse_project_name(name, text)
+    return patches, size
+
+
+def changed_lines(git: Git, base: str) -> int:
+    rows = [line.split() for line in git.text("diff", "--numstat", base, "HEAD").splitlines()]
+    return sum(int(added) + int(removed) for added, removed, *_ in rows)
+
+
+def _format_patches(git: Git, count: int) -> Files:
     """The last commits as files, by name."""
     with tempfile.TemporaryDirectory(prefix="threadfix-") as out:
         git.run("format-patch", "--full-index", "--no-signature", "-o", out, f"-{count}")

@@ -26,7 +26,6 @@ class PullRequest:
     summary: str
     behaviour: str
     cost: str
-    unfinished: str  # What a reviewer would still ask for. It may be empty.
     reports: tuple[str, ...]
 
 
@@ -44,7 +43,7 @@ class Issue:
 @dataclass(frozen=True)
 class Plan:
     pull_requests: tuple[PullRequest, ...]
-    issues: tuple[Issue, ...]
+    issues: tuple[Issue, ...]  # In the order in which to file them.
     left_out: Mapping[str, str]  # The reason for each fix.
 
     @classmethod
@@ -57,7 +56,7 @@ class Plan:
             requests[name] = _pull_request(name, row, folder, series, requests)
         issues = [_issue(n, row, folder, series) for n, row in _named_tables(top, "issues").items()]
         reasons = top.table("left-out", optional=True)
-        left_out = {fix: _prose(reasons, fix) for fix in _fixes(reasons, [*reasons.rows], series)}
+        left_out = {fix: prose(reasons, fix) for fix in _fixes(reasons, [*reasons.rows], series)}
 
         # A fix with no commit of its own goes wherever the one that includes it does.
         proposed = {subject for request in requests.values() for subject in request.subjects}
@@ -79,7 +78,7 @@ def _named_tables(top: Table, key: str) -> dict[str, Table]:
     return rows
 
 
-def _prose(row: Table, key: str) -> str:
+def prose(row: Table, key: str) -> str:
     if not (text := row.get(key, str).strip()):
         raise row.error(f"{key!r} is empty")
     return text
@@ -91,7 +90,7 @@ def _fixes(row: Table, names: Sequence[str], series: Series) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _file(row: Table, folder: Path, path: str) -> bytes:
+def file_in(row: Table, folder: Path, path: str) -> bytes:
     if not is_inside(path) or not (folder / path).is_file():
         raise row.error(f"there is no file {folder / path}")
     return read_text(folder / path)
@@ -128,23 +127,26 @@ def _pull_request(
         raise row.error(f"an earlier pull request already adds {path}")
     if subjects and not failures.rows:
         raise row.error("'fails_without' names no test that shows the fault")
+    summary = prose(row, "summary")
+    if "unfinished" in row.rows:  # Stored plans may have this key.
+        summary += f"\n\n**Still to do.** {prose(row, 'unfinished')}"
     return PullRequest(
         folder=f"{len(earlier) + 1:02}-{name}",
         title=row.get("title", str, subjects[0] if subjects else None),
         subjects=subjects,
         depends=tuple(sorted(depends)),
-        tests={path: _file(row, folder, path)},
-        fails_without={
-            f"{path}::{test}": failures.parsed(test, _pattern, "has .* leaked")
-            for test in failures.rows
-        },
+        tests={path: file_in(row, folder, path)},
+        fails_without={f"{path}::{test}": cause_in(failures, test) for test in failures.rows},
         cuda_tests=tuple(f"{path}::{test}" for test in row.texts("cuda_tests", optional=True)),
-        summary=_prose(row, "summary"),
-        behaviour=_prose(row, "behaviour"),
-        cost=_prose(row, "cost"),
-        unfinished=_prose(row, "unfinished") if "unfinished" in row.rows else "",
+        summary=summary,
+        behaviour=prose(row, "behaviour"),
+        cost=prose(row, "cost"),
         reports=row.texts("reports", optional=True),
     )
+
+
+def cause_in(row: Table, key: str) -> str:
+    return row.parsed(key, _pattern, "has .* leaked")
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -158,10 +160,10 @@ def _issue(name: str, row: Table, folder: Path, series: Series) -> Issue:
     row.allow(("title", "fixes", "problem", "design", "reports"))
     return Issue(
         name=name,
-        title=_prose(row, "title"),
+        title=prose(row, "title"),
         fixes=_fixes(row, row.texts("fixes"), series),
-        problem=_prose(row, "problem"),
-        design=_prose(row, "design"),
-        reproduction=_file(row, folder, f"issues/{name.replace('-', '_')}.py"),
+        problem=prose(row, "problem"),
+        design=prose(row, "design"),
+        reproduction=file_in(row, folder, f"issues/{name.replace('-', '_')}.py"),
         reports=row.texts("reports", optional=True),
     )

@@ -1,21 +1,18 @@
 """Turn a plan into small pull requests, each on top of only those that it needs."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from threadfix.fork.checkout import start_repository, verified_commits
+from threadfix.fork.checkout import verified_commits
 from threadfix.fork.commit import Commit, changed, overall
 from threadfix.fork.transplant import ConflictError, transplant
 from threadfix.series.manifest import Manifest
 from threadfix.series.series import Change, Series
 from threadfix.system.errors import ThreadfixError
 from threadfix.system.files import Files
-from threadfix.system.git import Git
-from threadfix.upstream.commits import format_patches, public_message, refuse_project_name
+from threadfix.upstream.commits import as_patches, public_message, refuse_project_name
 from threadfix.upstream.plan import Plan, PullRequest
-from threadfix.upstream.texts import issue_text, overview, pull_request_text
+from threadfix.upstream.texts import issue_text, overview, pull_request_text, stack_steps
 from threadfix.wheels.wheel import TorchWheel
 
 MAX_LINES = 400
@@ -35,16 +32,12 @@ def make_stack(
         for folder in request.depends:
             files, _ = _rebased(by_folder[folder], commits, files)
         _, own = _rebased(request, commits, files)
-        with tempfile.TemporaryDirectory(prefix="threadfix-") as scratch:
-            git = start_repository(Path(scratch), series.release.version, overall(own).before)
-            for commit in own:
-                change = commit.change
-                git.commit_change(change.after, change.paths, commit.message, author or "")
-            sizes.append(changed_lines(git, f"v{series.release.version}"))
-            contents = dict(format_patches(git, len(own)))
-        if sizes[-1] > MAX_LINES:
+        patches, size = as_patches(own, series.release.version, author)
+        contents = dict(patches)
+        sizes.append(size)
+        if size > MAX_LINES:
             raise ThreadfixError(
-                f"{request.folder} changes {sizes[-1]} lines, and {MAX_LINES} is the most.",
+                f"{request.folder} changes {size} lines, and {MAX_LINES} is the most.",
                 "Split it with `commits` in stack.toml, or shorten its tests.",
             )
         contents["pull-request.md"] = pull_request_text(request, series.release)
@@ -55,12 +48,8 @@ def make_stack(
         output[f"issues/{issue.name}.py"] = issue.reproduction
     for name, content in output.items():
         refuse_project_name(name, content)
-    return {**output, "README.md": overview(plan, manifest, series, sizes)}
-
-
-def changed_lines(git: Git, base: str) -> int:
-    rows = [line.split() for line in git.text("diff", "--numstat", base, "HEAD").splitlines()]
-    return sum(int(added) + int(removed) for added, removed, *_ in rows)
+    output["README.md"] = overview(plan, manifest, series, sizes)
+    return {**output, "SUBMITTING.md": stack_steps(plan)}
 
 
 def _rebased(

@@ -1,11 +1,13 @@
 """The stack's texts, under the headings of PyTorch's templates."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from threadfix.series.manifest import Manifest, Release, with_included
 from threadfix.series.series import Series
 from threadfix.upstream.plan import Issue, Plan, PullRequest
 
+_FIRST_ISSUES = 3
 _LABEL = (
     "> This text and the code with it are machine-written, by a language model. The person who\n"
     "> submits them has read them and answers for them."
@@ -14,6 +16,19 @@ _LABEL = (
 
 def _document(*paragraphs: str) -> bytes:
     return ("\n\n".join(filter(None, paragraphs)) + "\n").encode()
+
+
+def steps(name: str, **values: str) -> bytes:
+    """One of the SUBMITTING files beside this module, with its blanks filled in."""
+    return Path(__file__).with_name(name).read_text(encoding="utf-8").format(**values).encode()
+
+
+def stack_steps(plan: Plan) -> bytes:
+    first = [
+        f"{number}. `issues/{issue.name}.md`: {issue.title}"
+        for number, issue in enumerate(plan.issues[:_FIRST_ISSUES], start=1)
+    ]
+    return steps("SUBMITTING-STACK.md", first_issues="\n".join(first) or "There are none.")
 
 
 def pull_request_text(request: PullRequest, release: Release) -> bytes:
@@ -29,11 +44,10 @@ def pull_request_text(request: PullRequest, release: Release) -> bytes:
         request.summary,
         f"It goes on top of {', '.join(request.depends)}." if request.depends else "",
         f"**Cost on {release.version}.** {request.cost}",
-        f"## Still to do\n\n{request.unfinished}" if request.unfinished else "",
         "## Test plan",
         f"```\n{commands}\n```",
         f"Without the change, these fail: {', '.join(regressions)}." if regressions else "",
-        f"It was run on the {release.version} wheel with no GPU, and not on `main`.",
+        "It has not been run on a GPU, or in a build from source.",
         "## Checklist",
         "- [ ] Passes lint (`spin fixlint`)\n- [x] Added/updated tests",
         "## BC-breaking?",
@@ -77,7 +91,6 @@ def overview(plan: Plan, manifest: Manifest, series: Series, sizes: Sequence[int
             names(patch.fix for patch in series.patches if patch.subject in request.subjects),
             str(size),
             ", ".join(request.depends) or "-",
-            "no" if request.unfinished else "yes",
         )
         for request, size in zip(plan.pull_requests, sizes, strict=True)
     ]
@@ -86,9 +99,10 @@ def overview(plan: Plan, manifest: Manifest, series: Series, sizes: Sequence[int
     return _document(
         f"# Pull requests and issues for torch {version}",
         "The easiest to accept comes first. SUBMITTING.md has the steps.",
-        _table(("folder", "title", "fixes", "changed lines", "needs", "finished"), requests),
+        _table(("folder", "title", "fixes", "changed lines", "needs"), requests),
         "## Issues",
-        "These change public behaviour or belong in C++, so their design should be agreed first.",
+        "These change public behaviour or belong in C++, so their design should be agreed first.\n"
+        "Do not file them all at once: SUBMITTING.md says where to start.",
         _table(("text", "title", "fixes"), issues) if issues else "None.",
         "## Left out",
         _table(("fix", "why"), reasons) if reasons else "Nothing.",

@@ -34,26 +34,23 @@ class ReplicateCompiledTests(TestCase):
         self.assertEqual(counter.frame_count, 1)
         self.assertEqual(compiled(x), x * weight)
 
-    def test_module_compiled_in_place(self):
-        module, counter, x = Affine(), CompileCounter(), torch.randn(4)
-        module.compile(backend=counter)
-        outputs = [replica(x) for replica in replicate(module, [2, 3])]
-        expected = [x * module.weight * 2, x * module.weight * 3]
-        self.assertEqual(outputs, expected, "used the original's weights")
-        self.assertEqual(counter.frame_count, 1)
-        self.assertEqual(module(x), x * module.weight)
+    def test_original_is_left_as_it_was(self):
+        module = torch.nn.Sequential(layer := Affine())
+        weight = layer.weight
+        replicate(torch.compile(module, backend="eager"), [2, 3])
+        self.assertTrue(list(module.children()) == [layer], "the original was changed")
+        self.assertIs(layer.weight, weight)
 
 
 @unittest.skipIf(torch.cuda.device_count() < 2, "needs two GPUs")
 class DataParallelTests(TestCase):
     def test_two_devices(self):
-        x, in_place = torch.randn(6, 4, device="cuda"), Affine().cuda()
-        in_place.compile(backend="aot_eager")
-        for module in in_place, torch.compile(Affine().cuda(), backend="aot_eager"):
-            y = torch.nn.DataParallel(module, [0, 1])(x)
-            y.sum().backward()
-            self.assertEqual(y, x * module.weight)
-            self.assertEqual(module.weight.grad, x.sum(0))
+        x = torch.randn(6, 4, device="cuda")
+        module = torch.compile(Affine().cuda(), backend="aot_eager")
+        y = torch.nn.DataParallel(module, [0, 1])(x)
+        y.sum().backward()
+        self.assertEqual(y, x * module.weight)
+        self.assertEqual(module.weight.grad, x.sum(0))
 
 
 if __name__ == "__main__":

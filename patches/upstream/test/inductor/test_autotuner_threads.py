@@ -1,4 +1,5 @@
 # Owner(s): ["module: inductor"]
+import copy
 import functools
 import threading
 import unittest
@@ -70,6 +71,13 @@ class TestAutotunerThreads(TestCase):
         tuner.run(stream=0)
         tuner.lock = None
         self.assertEqual(tuner.run(stream=0), 16)
+
+    def test_copy_for_the_cache_holds_no_launcher(self):
+        tuner = tuner_with_launchers(16)
+        tuner.run(stream=0)
+        tuner.prepare_for_pickle()
+        held = vars(copy.deepcopy(tuner)).values()
+        self.assertFalse(any(isinstance(value, functools.partial) for value in held))
 
 
 if __name__ == "__main__":
