@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from miniature import ROOT, STATE, Venv, commit, git, output, read_wheel
+from threadfix import __version__
 
 
 @pytest.fixture
@@ -48,6 +50,11 @@ def test_installed_tool_has_the_patches(tool, project, wheel, index, tmp_path, m
     assert STATE in read_wheel(output(threadfix, "build", "--cuda", "12.8"))
     refused = subprocess.run([threadfix, "export", "."], capture_output=True, text=True)
     assert refused.returncode == 1 and "Clone the repository" in refused.stderr
+
+
+def test_recipes_pin_this_version():
+    pinned = re.findall(r"torch_threadfix-(.+?)-py3", (ROOT / "docs/install.md").read_text())
+    assert set(pinned) == {__version__}
 
 
 def test_windows_checkout_keeps_line_endings(project, tmp_path):
