@@ -130,7 +130,7 @@ class CompileLockTests(ThreadTestCase):
 
     @unittest.skipUnless(hasattr(signal, "setitimer"), "needs timers")
     def test_no_signal_leaves_the_lock_held(self):
-        from torch.utils._compile_lock import in_compile_turn, with_dynamo_lock
+        from torch.utils._compile_lock import under_compile_lock, with_dynamo_lock
 
         if threading.current_thread() is not threading.main_thread():
             self.skipTest("needs the main thread")
@@ -150,7 +150,7 @@ class CompileLockTests(ThreadTestCase):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4)
                 while True:
                     take_turn()
-            self.assertFalse(in_compile_turn())
+            self.assertFalse(under_compile_lock())
         self.assertEqual(Worker(take_turn).result(DEADLOCK_TIMEOUT), 0)
 
 

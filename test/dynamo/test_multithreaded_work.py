@@ -26,21 +26,21 @@ import torch._inductor.config
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode, TorchDispatchMode
 
 
-class WorkLocalTests(ThreadTestCase):
+class ScopedVarTests(ThreadTestCase):
     def setUp(self):
         super().setUp()
-        from torch._work_local import WorkLocal
+        from torch._scoped_state import ScopedVar
 
-        self.var = WorkLocal("default")
+        self.var = ScopedVar("default")
 
     def test_value_stays_out_of_unrelated_threads(self):
-        with self.var.block("mine"):
+        with self.var.scope("mine"):
             self.assertEqual(in_thread(self.var.get), "default")
             self.assertEqual(self.var.get(), "mine")
 
     def test_worker_has_the_value_of_each_context(self):
         earlier = contextvars.copy_context()
-        with self.var.block("mine"):
+        with self.var.scope("mine"):
             context = contextvars.copy_context()
             self.assertEqual(in_thread(lambda: context.run(self.var.get)), "mine")
             seen = in_started_thread(lambda: earlier.run(self.var.get))
@@ -49,7 +49,7 @@ class WorkLocalTests(ThreadTestCase):
 
     def test_value_follows_the_work(self):
         for elsewhere in (in_started_thread, in_pool, on_autograd_thread):
-            with self.var.block("mine"):
+            with self.var.scope("mine"):
                 self.assertEqual(elsewhere(self.var.get), "mine")
                 self.assertEqual(in_pool(lambda: elsewhere(self.var.get)), "mine")  # noqa: B023
             self.assertEqual(elsewhere(self.var.get), "default")
@@ -62,7 +62,7 @@ class WorkLocalTests(ThreadTestCase):
         leaf.register_hook(
             lambda _: seen.extend([self.var.get(), threading.get_ident()])
         )
-        with self.var.block("mine"):
+        with self.var.scope("mine"):
             (leaf * 2).backward()
         self.assertEqual(seen[0], "mine")
         self.assertNotEqual(seen[1], threading.get_ident())
@@ -70,13 +70,13 @@ class WorkLocalTests(ThreadTestCase):
     def test_value_ends_for_work_that_goes_on(self):
         ended = threading.Event()
         with ThreadPoolExecutor(1) as pool:
-            with self.var.block("mine"):
+            with self.var.scope("mine"):
                 later = pool.submit(lambda: ended.wait() and self.var.get())
             ended.set()
             self.assertEqual(later.result(), "default")
 
     def test_worker_has_the_value_of_each_call(self):
-        with ThreadPoolExecutor(1) as pool, self.var.block("mine"):
+        with ThreadPoolExecutor(1) as pool, self.var.scope("mine"):
             self.assertEqual(pool.submit(self.var.get).result(), "mine")
             self.assertEqual(in_thread(pool.submit(int).result), 0)
             others = in_thread(lambda: pool.submit(self.var.get))
@@ -88,26 +88,26 @@ class WorkLocalTests(ThreadTestCase):
         def note(*_):
             seen.append(self.var.get())
 
-        with self.var.block("mine"), ThreadPoolExecutor(1, "", note) as pool:
+        with self.var.scope("mine"), ThreadPoolExecutor(1, "", note) as pool:
             pool.submit(go.wait).add_done_callback(note)
             go.set()
         self.assertEqual(seen, ["mine", "mine"])
 
     def test_threads_can_be_mocked(self):
-        with mock.patch("threading.Thread"), self.var.block("mine"):
+        with mock.patch("threading.Thread"), self.var.scope("mine"):
             self.assertEqual(self.var.get(), "mine")
         with mock.patch.object(threading.Thread, "start") as start:
-            with self.var.block("mine"):
+            with self.var.scope("mine"):
                 threading.Thread().start()
         start.assert_called_once_with()
-        with self.var.block("mine"):
+        with self.var.scope("mine"):
             self.assertEqual(in_started_thread(self.var.get), "mine")
 
     def test_submit_can_be_older_than_the_first_block(self):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(int).result()
             submit = inspect.unwrap(ThreadPoolExecutor.submit)
-            with self.var.block("mine"):
+            with self.var.scope("mine"):
                 self.assertEqual(submit(pool, self.var.get).result(), "mine")
 
     def test_loops_worker_has_a_block_that_is_younger_than_the_task(self):
@@ -118,11 +118,11 @@ class WorkLocalTests(ThreadTestCase):
         loop = asyncio.new_event_loop()
         self.addCleanup(loop.close)
         task = loop.create_task(in_worker())
-        with self.var.block("mine"):
+        with self.var.scope("mine"):
             self.assertEqual(loop.run_until_complete(task), "mine")
 
     def test_blocks_can_end_in_any_order(self):
-        first, second = self.var.block(1), self.var.block(2)
+        first, second = self.var.scope(1), self.var.scope(2)
         first.__enter__()
         second.__enter__()
         first.__exit__(None, None, None)
@@ -142,7 +142,7 @@ class WorkLocalTests(ThreadTestCase):
             return self.var.get()
 
         with ThreadPoolExecutor(1) as pool:
-            with self.var.block("mine"):
+            with self.var.scope("mine"):
                 later = pool.submit(save_and_restore)
                 changed.wait()
             ended.set()
@@ -150,7 +150,7 @@ class WorkLocalTests(ThreadTestCase):
         self.assertFalse(self.var.holders)
 
     def test_assign_is_process_wide_outside_a_block(self):
-        with self.var.block("mine"):
+        with self.var.scope("mine"):
             self.var.assign("still mine")
             self.assertEqual(in_thread(self.var.get), "default")
         self.var.assign("shared")
@@ -159,7 +159,7 @@ class WorkLocalTests(ThreadTestCase):
     def test_backward_does_not_leak_or_steal_a_reference(self):
         value = object()
         references = sys.getrefcount(value)
-        with self.var.block(value):
+        with self.var.scope(value):
             for _ in range(3):
                 on_autograd_thread(lambda: None)
         self.assertEqual(sys.getrefcount(value), references)

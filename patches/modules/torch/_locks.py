@@ -7,10 +7,10 @@ import os
 import threading
 from typing import Any
 
-from torch._work_local import eager_helper
+from torch._scoped_state import skip_this_module_in_dynamo
 
 
-eager_helper()
+skip_this_module_in_dynamo()
 
 _locks: dict[object, Any] = {}
 

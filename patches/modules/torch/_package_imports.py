@@ -7,7 +7,7 @@ a second can start on any submodule, and both then meet modules that are half ma
 
 So while either __init__.py runs, other threads wait before they import a submodule of
 either. By then such a thread has the submodule's import lock. If the first thread comes
-to need that, it stands still, and the second imports the submodule in its place.
+to need that lock, it blocks, and the second imports the submodule in its place.
 """
 
 import sys

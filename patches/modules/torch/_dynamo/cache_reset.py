@@ -59,7 +59,8 @@ def _free_if_unused(codes: list[CodeType]) -> bool:
             checked = frames
             # No finalizer may run, and let a thread in, while a cache is half freed.
             contents = contents or _contents(codes)
-            # One native step, so that no thread can move between the look and the end.
+            # These iterators are consumed in one C call, which holds the GIL. So no thread
+            # can enter a compiled call between the last check and reset_code.
             unmoved = map(frames.__eq__, itertools.starmap(sys._current_frames, [()]))
             batches = itertools.compress([codes], unmoved)
             if list(map(native.reset_code, itertools.chain.from_iterable(batches))):
@@ -67,7 +68,7 @@ def _free_if_unused(codes: list[CodeType]) -> bool:
     finally:
         if was_collecting:
             gc.enable()
-        frames = checked = {}  # They have this frame.
+        frames = checked = {}  # They refer to this frame, which would be a cycle.
 
 
 def _empty(code: CodeType) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch._process_settings import watching
-from torch._work_local import BackwardLocal
+from torch._process_settings import watch_settings
+from torch._scoped_state import AutogradScopedVar
 
 
 _RETRIES = 3
-_may_retry = BackwardLocal(False)
+_may_retry = AutogradScopedVar(False)
 
 
 class _Disturbed(BaseException):
@@ -27,9 +27,9 @@ def compile_again_if_iteration_failed(error: Exception) -> None:
         compile_again(str(error))
 
 
-def until_undisturbed(attempt: Callable[[], Any]) -> Any:
+def retry_if_disturbed(attempt: Callable[[], Any]) -> Any:
     for _ in range(_RETRIES):
-        with watching() as settings, _may_retry.block(True):
+        with watch_settings() as settings, _may_retry.scope(True):
             try:
                 result = attempt()
             except _Disturbed:
@@ -37,10 +37,10 @@ def until_undisturbed(attempt: Callable[[], Any]) -> Any:
             except Exception:
                 # A compile that saw two sets of settings fails its own checks. An error
                 # that has another cause is raised again by the next attempt.
-                if not settings.changes:
+                if not settings.saw_change:
                     raise
             else:
-                if not settings.changes:
+                if not settings.saw_change:
                     return result
-    with _may_retry.block(False):
+    with _may_retry.scope(False):
         return attempt()

@@ -17,9 +17,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
-import inspect
 import re
-import types
 import weakref
 from typing import Any
 
@@ -27,17 +25,13 @@ import torch
 from torch._guards import CompileId
 
 from .cache_size import _get_weakref_from_f_locals
+from .static_reads import read_statically
 from .types import DynamoFrameType
 
 
 _KEY = "_device_history"
 _GUARDS_ON_DEVICES = ("CONSTANT_MATCH", "EQUALS_MATCH", "TENSOR_MATCH")
 _NUMBERS = [*map(weakref.ref, (bool, int, float))]
-_NATIVE_DESCRIPTORS = (
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    type(inspect.ArgInfo.args),  # A namedtuple's field.
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +54,30 @@ class _History:
     # Replaced and never changed in place: it is read without the compile lock.
     sources: dict[str, ast.expr] = dataclasses.field(default_factory=dict)
     compiles: list[_Compile] = dataclasses.field(default_factory=list)
-    # By devices and region.
+    # A few of the sources, which are enough to tell the compiles' devices apart.
+    telling_sources: dict[str, ast.expr] = dataclasses.field(default_factory=dict)
+    # The callback's result where a limit has been reached, by devices and region.
     stopped: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def devices_of(self, frame: DynamoFrameType) -> frozenset[torch.device]:
-        found = _find_devices(frame, self.sources).values()
-        return frozenset(device for device in found if device.type != "cpu")
+        return _not_cpu(_find_devices(frame, self.sources))
+
+    def stop_key(self, frame: DynamoFrameType) -> object:
+        """Each call past a limit computes this, so it must not visit every parameter."""
+        return _not_cpu(_find_devices(frame, self.telling_sources)), _region()
+
+    def note_telling_sources(self, frame: DynamoFrameType) -> frozenset[torch.device]:
+        """Keep one source for each of the frame's devices, and return those."""
+        found = _find_devices(frame, self.sources)
+        known = {found.get(name) for name in self.telling_sources}
+        by_device = {found[name]: name for name in sorted(found, key=len, reverse=True)}
+        new = {name: self.sources[name] for d, name in by_device.items() if d not in known}
+        self.telling_sources = {**self.telling_sources, **new}
+        return _not_cpu(found)
+
+
+def _not_cpu(found: dict[str, torch.device]) -> frozenset[torch.device]:
+    return frozenset(device for device in found.values() if device.type != "cpu")
 
 
 _histories: weakref.WeakSet[_History] = weakref.WeakSet()
@@ -77,28 +89,6 @@ def forget_devices() -> None:
         history.compiles, history.stopped = [], {}
 
 
-def _read(source: ast.expr, scope: dict[str, Any]) -> Any:
-    """Follow another call's source, or raise. Unlike eval, this runs no user code."""
-    if isinstance(source, ast.Name):
-        return scope[source.id]
-    if isinstance(source, ast.Subscript):
-        base, key = _read(source.value, scope), ast.literal_eval(source.slice)
-        for kind in (list, tuple):
-            if issubclass(type(base), kind):
-                return kind.__getitem__(base, key)
-        return dict.get(base, key)
-    if not isinstance(source, ast.Attribute):
-        raise TypeError("not a plain source")
-    base = _read(source.value, scope)
-    value = inspect.getattr_static(base, source.attr, None)
-    if type(value) in _NATIVE_DESCRIPTORS:
-        return value.__get__(base)  # type: ignore[union-attr]
-    if value is None and issubclass(type(base), torch.nn.Module):
-        members = {**base._parameters, **base._buffers, **base._modules}
-        return members[source.attr]
-    return value
-
-
 def _find_devices(frame: Any, sources: dict[str, ast.expr]) -> dict[str, torch.device]:
     found = {}
     scope = {"G": frame.f_globals, "L": frame.f_locals}
@@ -106,7 +96,7 @@ def _find_devices(frame: Any, sources: dict[str, ast.expr]) -> dict[str, torch.d
         for name, source in sources.items():
             # A source of one call need not exist in another, as when a list is shorter.
             with contextlib.suppress(Exception):
-                value = _read(source, scope)
+                value = read_statically(source, scope)
                 if issubclass(type(value), torch.Tensor):
                     found[name] = value.device
                 elif type(value) is torch.device or (
@@ -140,11 +130,11 @@ def record_devices(frame: Any, frame_state: Any, guards: Any, manager: Any) -> N
                 candidates[guard.name] = ast.parse(guard.name, mode="eval").body
     found = {name: candidates[name] for name in _find_devices(frame, candidates)}
     history.sources = {**history.sources, **found}
-    devices = history.devices_of(frame)
+    devices = history.note_telling_sources(frame)
     history.compiles.append(_Compile(devices, _region(), manager.id_matched_objs))
 
 
-def share_of_devices(
+def counts_for_these_devices(
     frame: Any, frame_state: Any, cache_size: Any, compile_id: CompileId
 ) -> tuple[Any, CompileId]:
     """What cache_size and compile_id would be had no other device run this code."""
@@ -173,26 +163,37 @@ def share_of_devices(
     return type(cache_size)(**sizes), own_id
 
 
-def confine_to_devices(frame: Any, frame_state: Any, result: Any) -> Any:
+def _others_are_in_use(devices: frozenset[torch.device]) -> bool:
+    """Whether the process has memory on another device of the same type."""
+    for kind in {device.type for device in devices}:
+        module = getattr(torch, kind, None)
+        reserved = getattr(module, "memory_reserved", lambda _: True)
+        for index in range(getattr(module, "device_count", int)()):
+            if torch.device(kind, index) not in devices and reserved(index):
+                return True
+    return False
+
+
+def limit_only_these_devices(frame: Any, frame_state: Any, result: Any) -> Any:
     """
-    Reaching a limit makes a code object run-only for good. Where other devices may yet
-    call it, apply that to this frame's devices alone.
+    Reaching a limit makes a code object run-only for good. If other devices are in use,
+    apply that to this frame's devices alone. Its calls then go on reaching the callback.
     """
     history = frame_state.get(_KEY)
     run_only = torch._C._dynamo.eval_frame._FrameAction.RUN_ONLY
     if history is not None and result.frame_exec_strategy.cur_action == run_only:
-        devices = history.devices_of(frame)
-        modules = [getattr(torch, device.type, None) for device in devices]
-        if any(getattr(m, "device_count", int)() > 1 for m in modules):
+        devices = history.note_telling_sources(frame)
+        other_compiles = [c for c in history.compiles if c.devices not in (devices, frozenset())]
+        if other_compiles or _others_are_in_use(devices):
             result.apply_to_code = False
-            history.stopped[devices, _region()] = dataclasses.replace(result)
+            history.stopped[history.stop_key(frame)] = dataclasses.replace(result)
     return result
 
 
-def earlier_stop(frame: Any, frame_state: Any) -> Any:
-    """What confine_to_devices() kept for this frame, if anything. Takes no lock."""
+def earlier_limit_result(frame: Any, frame_state: Any) -> Any:
+    """What limit_only_these_devices() kept for this frame, if anything. Takes no lock."""
     history = frame_state.get(_KEY) if frame_state else None
     if history is None or not history.stopped:
         return None
-    result = history.stopped.get((history.devices_of(frame), _region()))
+    result = history.stopped.get(history.stop_key(frame))
     return None if result is None else dataclasses.replace(result)

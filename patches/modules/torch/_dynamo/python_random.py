@@ -6,6 +6,9 @@ The functions of the random module are bound to one generator for good, and Dyna
 them by identity, so a compile cannot be given others. Instead that generator has two
 states while a frame is traced, the compile's and the program's. Whoever looks a function
 up in the module gets their own state loaded. The program's is the one that stays.
+
+A function that was imported by name is not looked up. Most of those are caught as they
+use the generator's getrandbits or gauss_next.
 """
 
 import os
@@ -16,25 +19,26 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch._locks import process_lock
-from torch._work_local import eager_helper, WorkLocal
+from torch._scoped_state import skip_this_module_in_dynamo, ScopedVar
 from torch.utils._forwarded_globals import ModuleWithProperties
 
 
-eager_helper()
+skip_this_module_in_dynamo()
 
 _generator: random.Random = random._inst  # type: ignore[attr-defined]
 _getrandbits = _generator.getrandbits
 _lock = process_lock(__name__)
-_is_compile = WorkLocal(False)
+_is_compile = ScopedVar(False)
 # While a frame is traced: whether the compile's state is loaded, and the other state.
 _states: list[Any] = []
 
 
 def _load(compiles: bool) -> None:
     with _lock:
-        if _states and _states[0] != compiles:
+        if _states[1:] and _states[0] != compiles:
+            wanted = _states.pop()  # With one item, gauss_next leaves _states alone.
             loaded = _generator.getstate()
-            _generator.setstate(_states[1])
+            _generator.setstate(wanted)
             _states[:] = compiles, loaded
 
 
@@ -57,6 +61,21 @@ def _watched_getrandbits(bits: int) -> int:
         return _getrandbits(bits)
 
 
+def _get_gauss_next(generator: random.Random) -> Any:
+    if generator is _generator:
+        _load(_is_compile.get())
+    return vars(generator).get("gauss_next")
+
+
+def _set_gauss_next(generator: random.Random, value: Any) -> None:
+    # seed() and setstate() replace whichever state is loaded, and both come here. The
+    # new state is the caller's, and the other side goes on from the one that was saved.
+    with _lock:
+        if generator is _generator and _states[1:]:
+            _states[0] = _is_compile.get()
+        vars(generator)["gauss_next"] = value
+
+
 class _WatchedModule(ModuleWithProperties):
     # From Python 3.14, a warm call site skips the properties of a class without this.
     __getattr__ = ModuleWithProperties.__getattribute__
@@ -75,6 +94,9 @@ def _watch(on: bool) -> None:
         vars(_generator).pop("getrandbits", None)
         if on:
             vars(_generator)["getrandbits"] = _watched_getrandbits
+            random.Random.gauss_next = property(_get_gauss_next, _set_gauss_next)  # type: ignore[attr-defined]
+        elif "gauss_next" in vars(random.Random):
+            del random.Random.gauss_next  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -106,7 +128,7 @@ def private_python_random() -> Iterator[None]:
             # Watch first, or a draw just after the state was saved would be made again.
             _watch(True)
             _states[:] = True, _generator.getstate()
-        with _is_compile.block(True):
+        with _is_compile.scope(True):
             yield
     finally:
         with _lock:

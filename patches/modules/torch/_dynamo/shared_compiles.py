@@ -1,8 +1,8 @@
 """
 Note [Sharing a compile between threads]
 
-A thread looks a frame up in the cache before it waits for its turn. By the time it has
-that, another thread may have compiled just what it needs, so it looks again.
+A thread looks a frame up in the cache before it waits for the compile lock. By the time
+it has that, another thread may have compiled just what it needs, so it looks again.
 """
 
 import sys
@@ -13,14 +13,14 @@ from torch._C._dynamo import eval_frame as native
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list as entries_of
 from torch._private_generators import drop_stale_key, has_key, key_included
 from torch.utils._compile_lock import (
-    turns_replacing_functions,
-    with_compile_lock,
+    depths_replacing_functions,
+    wait_for_running_compile,
     with_dynamo_lock,
 )
 
 from . import distributed, types
 from .code_context import code_context
-from .compile_attempts import until_undisturbed
+from .compile_attempts import retry_if_disturbed
 from .placeholder_entries import placeholder_for
 
 
@@ -45,7 +45,7 @@ def _cache_key(callback: Any) -> object:
 
 
 def _latest_compiles(frame: Any) -> list[weakref.ref[Any]]:
-    # A result enters the cache only after the turn has ended. Until then it is kept
+    # A result enters the cache only after the lock is released. Until then it is kept
     # alive by the frame that it was compiled for.
     context = code_context.get_context(frame.f_code)
     return context.setdefault("latest_compiles", [])
@@ -63,10 +63,10 @@ def _guards_pass(guards: Any, f_locals: Any) -> bool:
     return bool(guards.check(f_locals))
 
 
-def find(
+def find_cached(
     callback: Any, frame: Any, matches: Any = _guards_pass, *, lasting: bool = False
 ) -> Any:
-    """The callback's result for code that is there already, or None."""
+    """The callback's result if the frame has been compiled already, or None."""
     # With guard collectives, a rank recompiles because another rank missed.
     if getattr(distributed, "_GUARD_PG", None) is not None:
         return None
@@ -90,13 +90,13 @@ def _passes_inside_a_compile(guards: Any, f_locals: Any) -> bool:
 
 
 def compile_once(callback: Any, frame: Any, frame_state: Any) -> Any:
-    """Call callback._convert in the calling thread's turn, unless the code is there."""
+    """Call callback._convert under the compile lock, unless the cache has the code."""
     drop_stale_key()
     if has_key():
-        if found := find(callback, frame, _passes_inside_a_compile, lasting=True):
+        if found := find_cached(callback, frame, _passes_inside_a_compile, lasting=True):
             return found
     # If one of these matches after the wait, it was a replaced function that failed it.
-    failed = [e.code for e in entries_of(frame.f_code) if turns_replacing_functions]
+    failed = [e.code for e in entries_of(frame.f_code) if depths_replacing_functions]
 
     def convert() -> Any:
         first = next(iter(entries_of(frame.f_code)), None)
@@ -104,16 +104,16 @@ def compile_once(callback: Any, frame: Any, frame_state: Any) -> Any:
 
     @with_dynamo_lock
     def find_or_convert() -> Any:
-        if found := find(callback, frame):
+        if found := find_cached(callback, frame):
             if getattr(found, "guarded_code", found).code in failed:
                 callback.guards_replaced_functions = True
             return found
-        result = until_undisturbed(convert)
+        result = retry_if_disturbed(convert)
         _record(frame, _cache_key(callback), result)
         return result
 
     with key_included(False):
-        return find(callback, frame) or find_or_convert()
+        return find_cached(callback, frame) or find_or_convert()
 
 
 def wait_for_replaced_functions(callback: Any) -> None:
@@ -124,4 +124,4 @@ def wait_for_replaced_functions(callback: Any) -> None:
     each time.
     """
     if getattr(callback, "guards_replaced_functions", False):
-        with_compile_lock(bool)()
+        wait_for_running_compile()

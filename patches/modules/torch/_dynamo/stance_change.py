@@ -1,7 +1,7 @@
 """
 set_stance is a function, which sets the stance for the whole process, and also a context
-manager and a decorator, which open a block. See Note [State follows the work]. It has to
-act in its constructor, before it can tell from __enter__ which of these it is.
+manager and a decorator, which open a scope. See Note [Scoped state]. It has to act in its
+constructor, before it can tell from __enter__ which of these it is.
 """
 
 import dataclasses
@@ -11,19 +11,21 @@ from typing import Any
 
 import torch
 from torch._locks import process_lock
-from torch.utils._hand_on import open_for_all_tasks, OpenBlocks
+from torch.utils._scope_propagation import open_for_all_tasks, OpenScopes
 
 from .eval_frame import _check_stance_can_change, _set_stance, _stance_var
 
 
-def _caller_opens_with_block() -> bool:
+def _caller_is_with_statement() -> bool:
     """
     Whether the object under construction goes straight into a with statement. Only the
     caller's bytecode tells: a plain call may keep its result too, as a notebook does.
     """
-    frame: Any = sys._getframe(3)  # Past StanceChange and set_stance.
-    if frame.f_globals is vars(torch.compiler):
+    frame: Any = sys._getframe(2).f_back  # Past StanceChange and set_stance.
+    if frame and frame.f_globals is vars(torch.compiler):
         frame = frame.f_back
+    if frame is None:  # As when it is the target of a native thread, or of atexit.
+        return False
     for opcode in frame.f_code.co_code[frame.f_lasti + 2 :: 2]:
         if dis.opname[opcode] not in ("CACHE", "COPY", "EXTENDED_ARG"):
             return dis.opname[opcode] in ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
@@ -33,10 +35,10 @@ def _caller_opens_with_block() -> bool:
 class StanceChange:
     def __init__(self, stance: Any) -> None:
         self.stance = stance
-        self._blocks = OpenBlocks()
+        self._scopes = OpenScopes()
         _check_stance_can_change()
-        # Other threads must not see a with block's stance even for a moment.
-        self._assigned = not _caller_opens_with_block()
+        # Other threads must not see the stance of a with statement even for a moment.
+        self._assigned = not _caller_is_with_statement()
         # The lock orders the changes to the process-wide stance. Calls never take it.
         with process_lock(__name__):
             self.prev = _set_stance(stance) if self._assigned else _stance_var.get()
@@ -57,11 +59,11 @@ class StanceChange:
     def enter(self) -> None:
         _check_stance_can_change()
         self.withdraw()
-        # A copy has not been withdrawn.
-        block = {_stance_var: dataclasses.replace(self.stance)}
-        self._blocks.add(open_for_all_tasks(block))
+        # A copy, which lacks the mark that withdraw() leaves.
+        scope = {_stance_var: dataclasses.replace(self.stance)}
+        self._scopes.add(open_for_all_tasks(scope))
 
     def exit(self) -> None:
         _check_stance_can_change()
         self.withdraw()
-        self._blocks.close()
+        self._scopes.close()

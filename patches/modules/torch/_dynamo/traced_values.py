@@ -5,14 +5,21 @@ A guard names a source, and reads the value that it will expect when it is built
 after tracing read the same source. If another thread assigns in between, a graph for
 the old value would be stored under guards for the new one.
 
-So tracing notes what it read, and each guard is held against the part of that note
-which guards of its kind look at. If that part has changed:
+So when tracing meets a source, it is also read in the way that a guard would read it.
+(What Dynamo traced will not do: it reads some sources in other ways, and gets other
+values.) When the guard is built, the two reads are compared in what that kind of guard
+checks. If they differ:
 
-- A constant is guarded as it was traced. The graph stays useful for that value.
+- A constant is guarded as it was at first. The graph stays useful for that value.
 - If the graph might not even run on what is there now, the frame is compiled again.
 - Otherwise the graph serves the call that it was compiled for, and never matches again.
+
+A backend's own assignment looks the same as another thread's, and would come again in
+every compile. So a source that also changed during the code's last compile is guarded as
+it is now. That limits the cost of any misjudgment to one more compile.
 """
 
+import ast
 import contextlib
 import types
 from collections.abc import Callable
@@ -20,103 +27,131 @@ from typing import Any
 
 import torch
 
+from .code_context import code_context
 from .compile_attempts import compile_again
-from .value_notes import Note, READS, same_constant
+from .static_reads import read_statically
+from .value_notes import is_constant, Note, READS, same_constant
 
 
 class TracedValues:
-    """The values that one trace of a frame read, by the names of their sources."""
+    """The first reads of one trace of a frame, by the names of their sources."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: Any, code: types.CodeType) -> None:
+        self.output, self.code = output, code
         self.notes: dict[str, Note] = {}
-        # Sources that changed between two reads, or during one.
-        self.torn: set[str] = set()
         # How many of the notes were taken before tracing last ran the program's code.
         self._outdated = 0
+        # By name, the notes of the sources that have changed in this compile and the last.
+        self._changes: dict[str, Note] = {}
+        self._last_changes: dict[str, Note] | None = None
 
-    def note(self, name: str, value: object) -> None:
-        if (known := self.notes.get(name)) is None:
-            # Dynamo wraps a metaclass's property under the source of its result, and
-            # ModuleType under that of any module's class.
-            if not issubclass(type(value), property) and value is not types.ModuleType:
-                self.notes[name] = Note(value)
-        elif known.is_constant and not same_constant(known.constant, value):
-            self.torn.add(name)
+    def note(self, name: str, traced: object = NotImplemented) -> None:
+        # Nobody can assign the result of a call or of one of Dynamo's conversions.
+        if name in self.notes or "()" in name or name.startswith("___"):
+            return
+        # Some sources can be read only once the guards are being built.
+        with contextlib.suppress(Exception):
+            value = self.read(name)
+            # Dynamo may have fetched a constant a while ago. If a plain lookup agrees
+            # that it is gone, it has been assigned since.
+            if is_constant(traced) and not same_constant(traced, value):
+                with contextlib.suppress(Exception):
+                    source = ast.parse(name, mode="eval").body
+                    if read_statically(source, self._scope()) is value:
+                        value = traced
+            self.notes[name] = Note(value)
 
-    def note_tracker(self, name: str, value: object, tracker: object) -> None:
-        """See whether a container changed while its tracker was being built."""
-        known = self.notes.get(name)
-        if known and known.length is not None and known.identity == id(value):
-            items = vars(tracker).get("items", ())
-            if type(items) in (list, dict) and known.length != len(items):
-                self.torn.add(name)
+    def _scope(self) -> dict[str, Any]:
+        return {"L": self.output.local_scope, "G": self.output.global_scope}
+
+    def read(self, name: str) -> Any:
+        return eval(name, self._scope(), torch._dynamo.guards._get_closure_vars())
 
     def note_own_writes(self) -> None:
         """Tracing has run the program's code for real, and that may have changed them."""
         self._outdated = len(self.notes)
 
-    def accept_own_writes(self, output: Any) -> None:
+    def accept_own_writes(self) -> None:
         for name in [*self.notes][: self._outdated]:
-            self.torn.discard(name)
             del self.notes[name]
-            with contextlib.suppress(Exception):
-                self.note(name, _evaluate(name, output))
+            self.note(name)
         self._outdated = 0
+
+    def begin_guards(self) -> None:
+        if self._last_changes is None:
+            context = code_context.get_context(self.code)
+            self._last_changes = context.get("changed_sources", {})
+            context["changed_sources"] = self._changes
+
+    def may_act_on_change(self, name: str, value: object, kind: str) -> bool:
+        """A second time only if the value is back to the one that has a graph already."""
+        self._changes[name] = self.notes[name]
+        last = (self._last_changes or {}).get(name)
+        return last is None or (last.is_constant and not last.differs(value, kind))
 
 
 def note_guarded_function(guard: Any) -> None:
     """Methods are traced without passing through VariableBuilder."""
     if READS.get(_kind(guard)) == ("code",) or guard.name.endswith(".__code__"):
-        # Some sources can be read only once the guards are being built.
-        with contextlib.suppress(Exception):
-            output = torch._dynamo.symbolic_convert.tls.current_tx.output
-            if guard.name not in output.traced_values.notes:
-                output.traced_values.note(guard.name, _evaluate(guard.name, output))
+        if tx := getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None):
+            tx.output.traced_values.note(guard.name)
 
 
 class TracedValueCheck:
-    """Holds the guards that one GuardBuilder makes against what was traced."""
+    """Builds the guards of one GuardBuilder, and compares each source with its note."""
 
     def __init__(self, output: Any) -> None:
         # An export keeps no guards, and loaded guards have no trace.
         is_traced = hasattr(output, "traced_values") and not output.export
-        self.traced = output.traced_values if is_traced else TracedValues()
-        self.output = output
+        self.traced: Any = output.traced_values if is_traced else None
         self.checked: list[tuple[str, Note, str, str]] = []
         self.saw_change = False
+        if is_traced:
+            self.traced.begin_guards()
 
     def create(self, guard: Any, builder: Any) -> None:
         source, member = _subject(guard, kind := _kind(guard))
         name = _name(source) if source is not None and kind in READS else ""
-        note = self.traced.notes.get(name)
+        note = self.traced and self.traced.notes.get(name)
         if note is None or ("G[" in name and _belongs_to_torch(source, builder)):
             guard.create(builder)
             return
         self.checked.append((name, note, kind, member))
-        is_torn = name in self.traced.torn and kind not in ("TYPE_MATCH", "HASATTR")
         value = _get(source, builder)
-        is_same = note.is_constant and value is note.constant
-        changed = not is_same and note.differs(value, kind, member)
-        is_pinned = changed and note.is_constant and not is_torn
-        if changed and not (is_pinned or note.can_stand_in(value)):
-            compile_again(f"{name} changed")
-        is_saved = getattr(builder, "save_guards", False)
-        if is_saved or not is_pinned:
+        if not note.differs(value, kind, member):
             guard.create(builder)
             # Unless the builder keeps what it reads, the guard may have seen another.
-            if not (changed or (is_same and hasattr(source, "get_value"))):
-                changed = note.differs(_get(source, builder), kind, member)
-        if changed and not is_pinned and not note.is_constant:
-            # Some sources make a new object each time that they are read.
-            again = _evaluate(name, self.output)
-            changed = not Note(value).differs(again, kind, member)
-            changed |= not note.differs(again, kind, member)
-        if not (changed or is_torn):
-            return
-        self.saw_change = True
-        if is_saved:  # Those are built again, from the values that are there then.
-            compile_again(f"{name} changed")
+            if hasattr(source, "get_value") or not note.differs(_get(source, builder), kind, member):
+                return
+            self._after_change(name, kind, member, builder, lambda: None, can_pin=False)
         else:
+            self._after_change(name, kind, member, builder, lambda: guard.create(builder))
+
+    def _after_change(
+        self,
+        name: str,
+        kind: str,
+        member: str,
+        builder: Any,
+        create: Callable[[], None],
+        can_pin: bool = True,
+    ) -> None:
+        note, value = self.traced.notes[name], self.traced.read(name)
+        # Some sources make a new object each time that they are read.
+        is_steady = not Note(value).differs(self.traced.read(name), kind, member)
+        if not (note.is_constant or is_steady):
+            return create()
+        self.saw_change = True
+        if not self.traced.may_act_on_change(name, value, kind):
+            return create()
+        is_pinned = note.is_constant and can_pin
+        # Saved guards are built again, from the values that are there then.
+        is_saved = getattr(builder, "save_guards", False)
+        if is_saved or not (note.is_constant or note.can_stand_in(value)):
+            compile_again(f"{name} changed")
+        if is_saved or not is_pinned:
+            create()
+        if not is_saved:
             names = torch._dynamo.guards._get_closure_vars()
             builder.add_python_lambda_leaf_guard_to_root(
                 [f"not ___differs({name}, {kind!r})" if is_pinned else "False"],
@@ -133,7 +168,7 @@ class TracedValueCheck:
                 return True
             for name, note, kind, member in self.checked:
                 try:
-                    value = _evaluate(name, self.output)
+                    value = self.traced.read(name)
                 except Exception:
                     value = None
                 self.saw_change |= note.differs(value, kind, member)
@@ -164,11 +199,6 @@ def _subject(guard: Any, kind: str) -> tuple[Any, str]:
     while not hasattr(source, "member") and hasattr(source, "base"):
         source = source.base
     return getattr(source, "base", None), getattr(source, "member", "")
-
-
-def _evaluate(name: str, output: Any) -> Any:
-    scope = {"L": output.local_scope, "G": output.global_scope}
-    return eval(name, scope, torch._dynamo.guards._get_closure_vars())
 
 
 def _get(source: Any, builder: Any) -> Any:

@@ -1,6 +1,6 @@
 """
-What guards can tell about a value at one moment. A note keeps no object alive but a
-constant. See Note [Guarding the values that were traced].
+A *note* is a snapshot of what guards can tell about a value. It keeps no object alive
+but a constant. See Note [Guarding the values that were traced].
 """
 
 from __future__ import annotations
@@ -37,14 +37,14 @@ READS = {
 }
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     if type(value) in (tuple, frozenset):
-        return all(map(_is_constant, value))
+        return all(map(is_constant, value))
     return type(value) in _CONSTANTS or issubclass(type(value), enum.Enum)
 
 
 def same_constant(a: Any, b: Any) -> bool:
-    if type(a) is not type(b) or not _is_constant(b):
+    if type(a) is not type(b) or not is_constant(b):
         return False
     if type(a) is tuple:
         return len(a) == len(b) and all(map(same_constant, a, b))
@@ -60,7 +60,7 @@ def _contents(value: Any) -> list[object] | None:
         value = list(dict.keys(value))
     if type(value) not in _SEQUENCES:
         return None
-    return [(type(x), x) if _is_constant(x) else id(x) for x in list(value)]
+    return [(type(x), x) if is_constant(x) else id(x) for x in list(value)]
 
 
 def _attribute_dicts(value: Any) -> list[Any] | None:
@@ -88,7 +88,7 @@ class Note:
         if type(value) in _CONSTANTS:  # Most are, and these have no parts.
             self.is_constant, self.constant, self.type = True, value, id(type(value))
             return
-        self.is_constant = _is_constant(value)
+        self.is_constant = is_constant(value)
         self.constant = value if self.is_constant else None
         # A module's class can be replaced for the length of a compile, as random's is.
         is_module = issubclass(type(value), types.ModuleType)

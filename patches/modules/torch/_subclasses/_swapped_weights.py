@@ -14,14 +14,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._work_local import WorkLocal
+from torch._scoped_state import ScopedVar
 from torch.utils import _pytree as pytree
 
 
 # By the id of each fake tensor: that tensor, and the real one.
 _Swaps = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
-_own_swaps: WorkLocal[_Swaps | None] = WorkLocal(None)
+_own_swaps: ScopedVar[_Swaps | None] = ScopedVar(None)
 # Those of every export that is running.
 running_exports: dict[int, _Swaps] = {}
 
@@ -30,7 +30,7 @@ running_exports: dict[int, _Swaps] = {}
 def swapping_weights() -> Iterator[None]:
     swaps: _Swaps = {}
     try:
-        with _own_swaps.block(swaps):
+        with _own_swaps.scope(swaps):
             running_exports[id(swaps)] = swaps
             yield
     finally:

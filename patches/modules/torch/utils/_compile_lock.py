@@ -2,13 +2,14 @@
 Note [The compile lock]
 
 Tracing and compiling change state that cannot be kept apart: they patch functions and
-classes, and fill caches. Whatever traces or compiles therefore takes its turn, through
-with_compile_lock. Running compiled or eager code must never do that. State that is also
-read outside of a turn has to be work-local instead, see Note [State follows the work].
+classes, and fill caches. Whatever traces or compiles therefore holds the compile lock,
+through with_compile_lock. Running compiled or eager code must never take it. State that
+is also read without the lock has to be scoped instead, see Note [Scoped state].
 
-A turn holds Dynamo's compile_lock. Work that the holder hands on may trace too,
-and the holder may be waiting for it, so that work takes turns on the lock of the next
-depth. Dynamo's compiles never overlap even then: they hold a second lock as well.
+The holder may start threads that trace too, and wait for them. So the lock is really a
+stack of locks. Dynamo's compile_lock is the one at *depth* 0, and code that inherits a
+holder's scopes takes the one at the next depth. Dynamo's compiles never overlap even
+then: they hold a second lock as well, through with_dynamo_lock.
 """
 
 from __future__ import annotations
@@ -20,24 +21,24 @@ from typing import Any, TypeVar
 from typing_extensions import ParamSpec
 
 from torch._locks import process_lock
-from torch._work_local import Block, eager_helper, open_block, WorkLocal
+from torch._scoped_state import Scope, skip_this_module_in_dynamo, open_scope, ScopedVar
 from torch.utils._compile_waits import holders, wait_for
 
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-eager_helper()
+skip_this_module_in_dynamo()
 
 # Each has a lock for every depth that has been reached.
-_turn_locks: dict[int, Any] = {}
+_compile_locks: dict[int, Any] = {}
 _dynamo_locks: dict[int, Any] = {}
 
-# The depth at which the current work would take its turn.
-_depth = WorkLocal(0)
+# The depth of the lock that the calling code would take.
+_depth = ScopedVar(0)
 
-# The depths of the turns that have replaced functions which guards may be watching.
-turns_replacing_functions: set[int] = set()
+# The depths whose holders have replaced functions that Dynamo's guards may check.
+depths_replacing_functions: set[int] = set()
 
 
 def _owned_depth(locks: dict[int, Any]) -> int | None:
@@ -51,14 +52,19 @@ def _lock(locks: dict[int, Any], depth: int) -> Any:
     return locks[depth]
 
 
-def in_compile_turn() -> bool:
-    """Whether the calling thread holds the compile lock, or works for its holder."""
-    return _depth.get() > 0 or _owned_depth(_turn_locks) is not None
+def under_compile_lock() -> bool:
+    """Whether the calling thread holds the compile lock, or inherits its holder's scopes."""
+    return _depth.get() > 0 or _owned_depth(_compile_locks) is not None
 
 
-def own_compile_lock(*, outermost: bool = False) -> Any:
-    """What `with compile_lock` means in a turn that was taken at any depth."""
-    return _lock(_turn_locks, 0 if outermost else _owned_depth(_turn_locks) or 0)
+def is_compile_lock_held() -> bool:
+    """By any thread."""
+    return bool(_depth.open_scopes)
+
+
+def current_compile_lock(*, outermost: bool = False) -> Any:
+    """The lock that the calling thread holds, to stand in for `with compile_lock`."""
+    return _lock(_compile_locks, 0 if outermost else _owned_depth(_compile_locks) or 0)
 
 
 def _holding(locks: dict[int, Any], depth: int, fn: Callable[[int], _T]) -> _T:
@@ -79,7 +85,8 @@ def _holding(locks: dict[int, Any], depth: int, fn: Callable[[int], _T]) -> _T:
                 lock.release()
             except RuntimeError:
                 pass  # The wait ended without it.
-        # Its holder stands still until we are done, so work in that holder's turn.
+        # The owner is blocked on our import. Take the next nested lock, or both would
+        # wait for ever.
         depth += 1
 
 
@@ -87,46 +94,52 @@ def _wait_until_free(locks: dict[int, Any], depth: int) -> None:
     _holding(locks, depth, lambda _: None)
 
 
-def _in_turn(fn: Callable[[], _T], depth: int) -> _T:
-    block: Block = {_depth: depth + 1}
+def _run_as_holder(fn: Callable[[], _T], depth: int) -> _T:
+    scope: Scope = {_depth: depth + 1}
     close = None
     try:
-        close = open_block(block)
+        close = open_scope(scope)
         return fn()
     finally:
-        block.clear()  # First, and natively: a signal may cut the rest short.
-        turns_replacing_functions.discard(depth)
+        # dict.clear() is one C call, so Ctrl-C cannot leave the scope active.
+        scope.clear()
+        depths_replacing_functions.discard(depth)
         if close:
             close()
 
 
-def _take_turn(fn: Callable[[], _T]) -> _T:
-    if (owned := _owned_depth(_turn_locks)) is not None:
-        return _in_turn(fn, owned)
+def _acquire_and_run(fn: Callable[[], _T]) -> _T:
+    if (owned := _owned_depth(_compile_locks)) is not None:
+        return _run_as_holder(fn, owned)
     results = []
 
     def attempt(wanted: int, depth: int) -> None:
-        # The turn that handed this work on can have ended during the wait.
+        # The holder whose scopes we inherited may have finished during the wait.
         if _depth.get() == wanted:
-            # So can an earlier one, whose work has yet to finish.
-            for deeper in range(depth + 1, len(_turn_locks)):
-                _wait_until_free(_turn_locks, deeper)
-            results.append(_in_turn(fn, depth))
+            # A thread that an earlier holder started may still hold a deeper lock.
+            for deeper in range(depth + 1, len(_compile_locks)):
+                _wait_until_free(_compile_locks, deeper)
+            results.append(_run_as_holder(fn, depth))
 
     while not results:
         wanted = _depth.get()
-        _holding(_turn_locks, wanted, functools.partial(attempt, wanted))
+        _holding(_compile_locks, wanted, functools.partial(attempt, wanted))
     return results.pop()
 
 
 def with_compile_lock(fn: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(fn)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if _owned_depth(_turn_locks) == _depth.get() - 1:
+        if _owned_depth(_compile_locks) == _depth.get() - 1:
             return fn(*args, **kwargs)
-        return _take_turn(functools.partial(fn, *args, **kwargs))
+        return _acquire_and_run(functools.partial(fn, *args, **kwargs))
 
     return wrapper
+
+
+@with_compile_lock
+def wait_for_running_compile() -> None:
+    """Return once no other thread is tracing or compiling."""
 
 
 def with_dynamo_lock(fn: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -137,7 +150,7 @@ def with_dynamo_lock(fn: Callable[_P, _T]) -> Callable[_P, _T]:
         if _owned_depth(_dynamo_locks) is not None:
             return fn(*args, **kwargs)
         if _depth.get():
-            # Not in our turn, which that compile may need for other work of its own.
+            # Before we take our own lock, which that compile's other threads may need.
             _wait_until_free(_dynamo_locks, 0)
         holding = with_compile_lock(_holding)
         return holding(_dynamo_locks, 0, lambda _: fn(*args, **kwargs))
@@ -146,6 +159,6 @@ def with_dynamo_lock(fn: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def note_replaced_function() -> None:
-    """The calling thread's turn has replaced a function for the whole process."""
-    if (depth := _owned_depth(_turn_locks)) is not None:
-        turns_replacing_functions.add(depth)
+    """The caller holds the lock, and has replaced a function for the whole process."""
+    if (depth := _owned_depth(_compile_locks)) is not None:
+        depths_replacing_functions.add(depth)

@@ -1,5 +1,5 @@
 """
-Wait for another thread's turn, and make the wait visible. See Note [The compile lock].
+Wait for the compile lock, and make the wait visible. See Note [The compile lock].
 
 TORCH_LOGS=compile_waits logs each wait, torch._dynamo.utils.counters["compile_lock"]
 counts them, and the profiler shows each as a range.
@@ -16,6 +16,7 @@ import traceback
 from typing import Any
 
 import torch
+from torch._scoped_state import Scope, visible_scopes
 
 
 WARN_AFTER_SECONDS = 60.0
@@ -23,6 +24,12 @@ _POLL_SECONDS = 0.05
 
 # The thread that has each lock. One that takes it by `with compile_lock` is not known.
 holders: dict[Any, int | None] = {}
+# The threads that are waiting for one, and the scopes of each.
+waiters: dict[int, list[Scope]] = {}
+
+
+def is_compiling_or_waiting(thread: int) -> bool:
+    return thread in waiters or thread in [*holders.values()]
 
 
 def _waits_for_our_import(thread: int | None) -> bool:
@@ -46,16 +53,21 @@ def _name(ident: int | None) -> str:
     return next(names, f"thread {ident}" if ident else "another thread")
 
 
-def _stack(ident: int | None) -> str:
+def current_frame(ident: int | None) -> Any:
+    """What another thread is running, or None."""
     # Up to 3.11 the call can collect garbage while it holds a lock that other threads
     # wait for with the GIL held, which deadlocks as soon as a finalizer yields.
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        frame = sys._current_frames().get(ident or 0)
+        return sys._current_frames().get(ident or 0)
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _stack(ident: int | None) -> str:
+    frame = current_frame(ident)
     return "".join(traceback.format_stack(frame)) if frame else ""
 
 
@@ -64,9 +76,17 @@ def wait_for(lock: Any) -> bool:
     Acquire a lock, and return True. Return False if its holder is waiting for an import
     that the calling thread is making, which would be a deadlock.
     """
+    try:
+        waiters[threading.get_ident()] = visible_scopes()
+        return _wait_and_report(lock)
+    finally:
+        waiters.pop(threading.get_ident(), None)
+
+
+def _wait_and_report(lock: Any) -> bool:
     log = torch._logging.getArtifactLogger("torch._dynamo", "compile_waits")
     waiter, first = _name(threading.get_ident()), _name(holders.get(lock))
-    # FX takes turns without Dynamo, and an import here could wait for the holder's.
+    # FX takes the lock without Dynamo, and an import here could wait for the holder's.
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
     if counters is not None:
         counters["compile_lock"]["waits"] += 1
@@ -79,8 +99,8 @@ def wait_for(lock: Any) -> bool:
             if seconds >= WARN_AFTER_SECONDS and not warned:
                 warned = True
                 log.warning(
-                    "%s has waited %.0f s for its turn to trace or compile. If %s, "
-                    "whose turn it is, needs a lock that %s holds, they are "
+                    "%s has waited %.0f s for the compile lock. If %s, "
+                    "which has it, needs a lock that %s holds, they are "
                     "deadlocked: do not hold that lock around a first call. It is at:"
                     "\n%s",
                     *(waiter, seconds, _name(holder), waiter, _stack(holder)),

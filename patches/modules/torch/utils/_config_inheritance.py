@@ -2,10 +2,12 @@
 Note [Config and threads]
 
 A config value belongs to the context that set it. A context that has no value of its own
-takes that of a patch which was open where its work was handed on, see Note [State
-follows the work]. Failing that, threads take what the main thread assigned outside of a
-patch, so that settings made at start-up reach the workers. That lasts as long as the
-context that holds the assignment, which inside asyncio.run() is only a task's.
+looks in two places:
+1. The scopes that it inherits, see Note [Scoped state]. A patch is a scope. What a worker
+   thread has assigned becomes one for the backward passes and threads that it starts.
+2. What the main thread assigned outside of a patch, so that settings made at start-up
+   reach all workers. That lasts as long as the context that holds the assignment, which
+   inside asyncio.run() is only a task's.
 """
 
 import functools
@@ -19,11 +21,17 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from torch._work_local import Block, eager_helper, open_block, WorkLocal
-from torch.utils._hand_on import running_loop
+from torch._scoped_state import (
+    open_scope,
+    Scope,
+    scope_additions,
+    ScopedVar,
+    skip_this_module_in_dynamo,
+)
+from torch.utils._scope_propagation import running_loop, wrap_standard_library
 
 
-eager_helper()
+skip_this_module_in_dynamo()
 
 _THREADS_INHERIT = getattr(sys.flags, "thread_inherit_context", False)
 
@@ -43,14 +51,14 @@ class _Assignment:
     loop: Any
 
 
-class _Shared(WorkLocal[Any]):
-    """What other contexts get of one key: a patch's value, or the main thread's."""
+class _Shared(ScopedVar[Any]):
+    """What other contexts get of one key: a scope's value, or the main thread's."""
 
-    __slots__ = ("assigned", "assignments", "own")
+    __slots__ = ("assigned", "assignments", "is_assigned_by_workers", "own")
 
     def __init__(self, own: ContextVar[Any]) -> None:
         super().__init__(own.get())
-        self.own = own
+        self.own, self.is_assigned_by_workers = own, False
         # The main thread's, the latest first. Only their contexts keep them alive.
         self.assignments: list[weakref.ref[_Assignment]] = []
         self.assigned: ContextVar[_Assignment | None] = ContextVar("", default=None)
@@ -63,8 +71,8 @@ class _Shared(WorkLocal[Any]):
         return value
 
     @contextmanager
-    def handed_on(self) -> Iterator[None]:
-        """What a pool's worker assigned in an earlier call yields to this call's patch."""
+    def while_propagated(self) -> Iterator[None]:
+        """What a pool's worker assigned in an earlier call yields to this call's scope."""
         given, token = self.get(), self.own.set(self.default)
         try:
             yield
@@ -90,7 +98,7 @@ class OverrideInForce(ModuleType):
         value = shared.own.get()
         if _THREADS_INHERIT and (made := shared.assigned.get()) and made.value is value:
             pass  # The copy that a thread got at its start, which may be out of date.
-        elif value is not shared.default or not (shared.holders or shared.assignments):
+        elif value is not shared.default or not (shared.open_scopes or shared.assignments):
             return value
         return value if _is_main_thread() else shared.for_other_thread()
 
@@ -98,10 +106,10 @@ class OverrideInForce(ModuleType):
         """Pass on what the calling context has just assigned."""
         shared = self.shared
         for patch in _open_patches.get():
-            if shared in patch.block:
+            if shared in patch.scope:
                 # Tasks that were made inside a patch have it in their context too.
                 if patch.owner == _current_task() and not _leaving.get():
-                    patch.block[shared] = shared.own.get()
+                    patch.scope[shared] = shared.own.get()
                 return
         made = _Assignment(shared.own.get(), running_loop())
         # Nothing tells when a loop other than asyncio's has ended.
@@ -109,9 +117,32 @@ class OverrideInForce(ModuleType):
             living = (ref for ref in shared.assignments if ref())
             shared.assignments = [weakref.ref(made), *living]
         shared.assigned.set(made if _is_main_thread() else None)
+        if not _is_main_thread():
+            _note_workers_assignment(shared)
 
 
-def distrust_caches(config: Any) -> None:
+# What this context has assigned outside of a patch, if it is not the main thread's.
+_workers_assignments: ContextVar[Scope] = ContextVar("assignments", default={})  # noqa: B039
+
+
+def _note_workers_assignment(shared: _Shared) -> None:
+    _workers_assignments.set({**_workers_assignments.get(), shared: shared.own.get()})
+    wrap_standard_library()
+    if not shared.is_assigned_by_workers:
+        shared.is_assigned_by_workers = True
+        shared.open_scopes.append(None)  # Such a scope is never closed.
+    if _with_workers_assignments not in scope_additions:
+        scope_additions.append(_with_workers_assignments)
+
+
+def _with_workers_assignments(scopes: list[Scope]) -> list[Scope]:
+    """Those that a patch covers at present come last, for when it has ended."""
+    assigned: Any = _workers_assignments.get()
+    in_force = {var: value for var, value in assigned.items() if var.own.get() is value}
+    return [scope for scope in (in_force, *scopes, assigned) if scope]
+
+
+def invalidate_caches_off_main_thread(config: Any) -> None:
     """The values of other threads than the main one change without their knowing."""
     if _is_main_thread():
         return
@@ -140,7 +171,7 @@ class _OpenPatch:
     patch: object
     owner: object
     before: dict[_Shared, Any]
-    block: Block
+    scope: Scope
     close: Callable[[], None]
 
     def end(self) -> None:
@@ -148,9 +179,9 @@ class _OpenPatch:
         patches = _open_patches.get()
         later = patches[: patches.index(self)][::-1]
         for shared, value in self.before.items():
-            if covering := [patch for patch in later if shared in patch.block]:
+            if covering := [patch for patch in later if shared in patch.scope]:
                 covering[0].before[shared] = value
-                value = covering[-1].block[shared]
+                value = covering[-1].scope[shared]
             shared.own.set(value)
         self.close()
         _open_patches.set(tuple(patch for patch in patches if patch is not self))
@@ -161,7 +192,7 @@ _open_patches: ContextVar[tuple[_OpenPatch, ...]] = ContextVar("patches", defaul
 _leaving = ContextVar("leaving a patch", default=False)
 
 
-def handed_on_as_block(cls: Any) -> Any:
+def propagate_patch(cls: Any) -> Any:
     """For the class of a patch, which has the attributes config and changes."""
     enter, leave = cls.__enter__, cls.__exit__
 
@@ -170,21 +201,21 @@ def handed_on_as_block(cls: Any) -> Any:
         before = {var: var.own.get() for var in _variables(self.config, self.changes)}
         if not before:
             return enter(self)
-        block: Block = {**before}  # type: ignore[dict-item]
-        mine = _OpenPatch(self, _current_task(), before, block, open_block(block, []))
+        scope: Scope = {**before}  # type: ignore[dict-item]
+        mine = _OpenPatch(self, _current_task(), before, scope, open_scope(scope, []))
         # A callback's context has the patches of whoever scheduled it, ended or not.
-        _open_patches.set((mine, *(p for p in _open_patches.get() if p.block)))
+        _open_patches.set((mine, *(p for p in _open_patches.get() if p.scope)))
         try:
             enter(self)
         except BaseException:
             mine.end()
             raise
-        block.update({var: var.own.get() for var in before})
+        scope.update({var: var.own.get() for var in before})
 
     @functools.wraps(leave)
     def __exit__(self: Any, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
         mine = next((p for p in _open_patches.get() if p.patch is self), None)
-        # What it assigns on its way out is not to reach any other block.
+        # What it assigns on its way out is not to reach any other scope.
         token = _leaving.set(True)
         try:
             leave(self, exc_type, exc_val, exc_tb)

@@ -1,26 +1,26 @@
 """
 A dict or list for a module global that one call fills and then reads.
-See Note [State follows the work].
+See Note [Scoped state].
 """
 
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from torch._work_local import BackwardLocal
+from torch._scoped_state import AutogradScopedVar
 
 
 class ThreadLocalContainer:
     """
-    Each thread changes its own, and lends it to its backward passes. Until it does, it
-    sees the one written last, so that work can still pass from one thread to another.
+    Each thread changes its own, which its backward passes see too. A thread that has not
+    written sees the one written last, so one thread can still go on where another stopped.
     """
 
     def __init__(self, empty: Any) -> None:
         self._latest = empty
         self._local = threading.local()
-        # Left unset until there is something to lend, as it slows backward() down.
-        self._lent: BackwardLocal[Any] = BackwardLocal(None)
+        # Left unset until the first write, as an open scope slows backward() down.
+        self._for_backward: AutogradScopedVar[Any] = AutogradScopedVar(None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -32,8 +32,8 @@ class ThreadLocalContainer:
 
     def _own(self) -> Any:
         # Autograd's threads outlive a backward pass, so its caller's comes first.
-        lent = self._lent.inherited() if self._lent.holders else None
-        return getattr(self._local, "own", None) if lent is None else lent
+        inherited = self._for_backward.inherited() if self._for_backward.open_scopes else None
+        return getattr(self._local, "own", None) if inherited is None else inherited
 
     def _to_read(self) -> Any:
         own = self._own()
@@ -43,7 +43,7 @@ class ThreadLocalContainer:
         own = self._own()
         if own is None:
             own = self._local.own = self._latest.copy()
-        self._lent.set(own)
+        self._for_backward.set(own)
         self._latest = own
         return own
 

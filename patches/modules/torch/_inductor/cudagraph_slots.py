@@ -1,0 +1,123 @@
+"""One set of recordings on one device. See Note [A pool of CUDA graph trees]."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch.cuda._capture_locks import wait_for_stream
+
+
+def references(outputs: Any) -> list[tuple[int, int, int]]:
+    """How often each tensor, and its memory, is referred to from Python and from C++."""
+    return [
+        (sys.getrefcount(x), x._use_count(), torch._C._storage_Use_Count(_storage(x)))
+        for x in outputs
+        if isinstance(x, torch.Tensor)
+    ]
+
+
+def _storage(x: torch.Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+def _is_held(node: Any, index: int) -> bool:
+    """The manager's own test overlooks a reference from C++, such as a saved activation."""
+    if node.get_output_refcount(index) > 2:
+        return True
+    return bool(node.cached_tensor_outputs[index]._use_count() > 1)
+
+
+def _tree_has_live_outputs(manager: Any) -> bool:
+    if manager is None or manager.current_node is None:
+        return False
+    for node in reversed([*manager.current_node._path_from_root]):
+        cached = getattr(node, "cached_tensor_outputs", ())
+        indices = [i for i in range(len(cached)) if cached[i] is not None]
+        for i in indices:
+            # A dropped output would keep its backward, and so all that was saved for it.
+            if not _is_held(node, i) and cached[i].requires_grad:
+                cached[i].detach_()
+        if any(_is_held(node, i) for i in indices):
+            return True
+    return any(manager.current_node.path_live_weakrefs())
+
+
+class Slot:
+    def __init__(self, pool: Any, holder: Any, is_shared: bool) -> None:
+        from torch._inductor.cudagraph_trees import TreeManagerContainer
+
+        self.pool, self.container = pool, TreeManagerContainer(pool.device)
+        self.holder = holder  # The caller that used it last, or None once it is to close.
+        self.is_shared = is_shared  # Whether it can be taken from a thread that lives on.
+        self.is_surplus = False  # Whether its holder should look for an earlier one.
+        self.has_trained = self.has_changed_hands = False
+        self.running = threading.RLock()
+        self.last_call = pool.calls
+        # What each function has recorded here, by a weak reference to the function.
+        self.recordings: dict[Any, dict[Any, Any]] = {}
+        # The stream of the latest call, and whether that call was another caller's.
+        self.stream: Any = None
+        self.follows_another = False
+
+    def has_live_outputs(self) -> bool:
+        """The caller holds `running`."""
+        for recorded in [*self.recordings.values()]:
+            if "outputs" in recorded:  # It was recorded without trees.
+                if references(recorded["outputs"]) != recorded["references"]:
+                    return True
+        return _tree_has_live_outputs(self.container.tree_manager)
+
+    def try_lock(self) -> bool:
+        """Acquire `running` if no call runs here, not even the calling thread's own."""
+        return not self.running._is_owned() and self.running.acquire(False)  # type: ignore[attr-defined]
+
+    def is_free(self) -> bool:
+        if not self.try_lock():
+            return False
+        try:
+            return not self.has_live_outputs()
+        finally:
+            self.running.release()
+
+    def try_take(self, caller: Any) -> bool:
+        if not self.try_lock():
+            return False
+        try:
+            if self.holder is None or self.has_live_outputs():
+                return False
+            if (manager := self.container.tree_manager) is not None:
+                # cuDNN keeps its benchmarks for each thread, and a capture cannot run them.
+                if manager.in_warmup and torch.backends.cudnn.benchmark:
+                    return False
+                manager.running_forwards_with_pending_backwards = False
+            self.holder = caller
+            self.has_changed_hands = self.follows_another = True
+            return True
+        finally:
+            self.running.release()
+
+    def use_stream(self, stream: Any) -> None:
+        """The last holder may still have work queued that reads the outputs."""
+        if self.follows_another and self.stream not in (None, stream):
+            wait_for_stream(self.pool.device, self.stream)
+        self.stream, self.follows_another = stream, False
+
+    def try_close(self, keep_results: bool = True) -> bool:
+        """Free the recordings. Results that are still in use come to own their memory."""
+        if not self.try_lock():
+            return False
+        try:
+            self.holder = None
+            if (manager := self.container.tree_manager) is not None:
+                if keep_results and manager.path_state.name == "EXECUTION":
+                    manager.apply_checkpoint_execution_state_in_allocator()
+                manager.shutdown()
+            self.container.tree_manager = None
+            self.recordings.clear()
+            self.pool.slots[:] = [slot for slot in self.pool.slots if slot is not self]
+            return True
+        finally:
+            self.running.release()
