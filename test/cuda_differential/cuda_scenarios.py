@@ -179,3 +179,20 @@ def observe(scenario, mode):
         if counts.errors:  # After a failed capture, nothing means much.
             break
     return seen
+
+
+def backward_inside_a_trace():
+    """What a hook sees, and whether it runs on the thread that traces."""
+    leaf, seen = watched(batch().requires_grad_()), []
+    leaf.register_hook(lambda _: seen.append(torch.fx._symbolic_trace.is_fx_tracing()))
+
+    def traced(x):
+        leaf.sin().sum().backward()
+        return x
+
+    torch.fx.symbolic_trace(traced)
+    traced(None)
+    return {
+        "tracing": seen,
+        "on the caller": [t == threading.get_ident() for t in _backward_threads],
+    }

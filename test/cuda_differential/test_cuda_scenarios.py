@@ -14,6 +14,7 @@ from fresh_cuda import Server
 
 
 SCENARIOS = Path(__file__).with_name("cuda_scenarios.py")
+GENERATORS = SCENARIOS.with_name("cuda_generators.py")
 MODES = ("default", "reduce-overhead", "max-autotune")
 PROGRAMS = (
     *("training", "inference", "dropout", "optimizer", "checkpointing"),
@@ -31,6 +32,10 @@ QUICK = [
     ("hooks", "reduce-overhead"),
     ("manual_capture", "default"),
 ]
+CHECKPOINTS_AND_FORKS = (
+    *("nested", "selective", "attention", "seeds_inside", "unordered_forks"),
+    *("exceptions", "extension", "second_device", "two_compiled_calls"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +77,28 @@ def test_scenario(sides, program, mode):
     ]
     if differences:
         pytest.fail("\n".join(differences), pytrace=False)
+
+
+@pytest.fixture(scope="module")
+def generators(sides):
+    """Stock's, patched's, and patched's beside an idle thread."""
+    return [
+        sides[side].call(GENERATORS, "observe", CHECKPOINTS_AND_FORKS, idle_thread)
+        for side, idle_thread in ((0, False), (1, False), (1, True))
+    ]
+
+
+@pytest.mark.parametrize("program", CHECKPOINTS_AND_FORKS)
+def test_checkpoints_and_forks(generators, program):
+    stock, alone, beside_an_idle_thread = (seen[program] for seen in generators)
+    draws = [tuple(draw) for draw in stock["backward 1, draws"]]
+    assert len(set(draws)) < len(draws), "nothing was drawn again"
+    assert alone == stock
+    assert beside_an_idle_thread == stock
+
+
+def test_backward_inside_a_trace(sides):
+    """Each tier keeps it on the tracing thread, so that it sees the flags as on stock."""
+    stock, patched = (side.call(SCENARIOS, "backward_inside_a_trace") for side in sides)
+    assert stock == {"tracing": [True, False], "on the caller": [False, False]}
+    assert patched == {**stock, "on the caller": [True, False]}

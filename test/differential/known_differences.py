@@ -13,6 +13,15 @@ KNOWN = {
         ),
     },
     "full": {
+        r"torch\._export\.serde\.serialize\._CURRENT_DESERIALIZER: .* absent on patched": (
+            "Each thread has its own, and it is None outside of torch.export.load."
+        ),
+        r"torch\.fx\.node\.Node\._repr_fn: type: .* builtins\.property on patched": (
+            "Each thread has its own."
+        ),
+        r"torch\._inductor\.triton_bundler\.copy: .* absent on patched": (
+            "That module no longer needs the import."
+        ),
         r"torch\.cuda\.graphs\.CUDAGraph\.register_generator_state: ": (
             "It is a Python method, in place of a native one."
         ),
@@ -29,11 +38,17 @@ KNOWN = {
         r"(gevent|eventlet) before torch: \w+ block, spawned greenlet: ": (
             "Every greenlet then counts as a thread, and nothing sees it start."
         ),
-        r"(other_set_member|value_of_same_type) compiles more ": (
+        r"(other_set_member|value_of_same_type) compiles 1 more ": (
             "A guard sees the change, and nothing says that the graph does not depend on it."
         ),
-        r"own write by the backend, ": (
-            "A backend's change to what its frame has read counts as any other change."
+        r"own write by the backend, .*'1 compiles', '3 runs'\] on stock, "
+        r".*'2 compiles', '3 runs'\] on full": (
+            "A backend's change to what its frame has read looks like another thread's."
+        ),
+        r"(int|global|class_attribute|list_grows|dict_grows|function_replaced) "
+        r"keeps its second graph as stock does in every ": (
+            "What changes during two compiles in a row is guarded as on stock the second "
+            "time, unless it is back at the constant that the first graph was for."
         ),
     },
 }

@@ -8,7 +8,8 @@ block lasts until the block ends, and any other is for the whole process.
 From 2.12 config belongs to a contextvars Context, as on stock: a task starts with a copy,
 and an assignment stays in its context, though the main thread's also reaches threads
 with no value of their own. So one in a thread or a pool outlasts a block that was only
-handed on to it. Stances keep the first rule.
+handed on to it. What such a worker has assigned also reaches the backward passes, threads
+and pool calls that it starts afterwards. Stances keep the first rule.
 
 A read gives a set, since in a few corners the rule allows either of two values. One is a
 call through asyncio.to_thread: it may also see the blocks that its caller's thread opens
@@ -51,6 +52,24 @@ class Actor:
     @property
     def on_main_thread(self):
         return self.kind in ("main", "task")
+
+
+def _with_assignments_of(worker, views):
+    """Each is like a block that never ends, and is older than all others."""
+    inherited = {view.block for view in worker.own if view.handed_on}
+    views = [
+        view
+        for view in views
+        if not (view.block in inherited and view.block.key in worker.assigned_now)
+    ]
+    for key, value in worker.assigned.items():
+        if key in worker.assigned_now:
+            views.append(View(Block(0, key), {value}, True))
+        elif worker.kind != "to_thread":  # By an earlier call in the same pool.
+            is_sure = all(block.key != key for block in inherited)
+            afterwards = "lost" if is_sure else "either"
+            views.append(View(Block(0, key, is_sure), {value}, True, afterwards))
+    return views
 
 
 class Model:
@@ -155,6 +174,8 @@ class Model:
             if view.block.open or view.afterwards != "lost"
             for plain in [kind != "to_thread" and view.afterwards == "lost"]
         ]
+        if not parent.on_main_thread:
+            own = _with_assignments_of(parent, own)
         assigned = dict(parent.assigned) if kind == "to_thread" else {}
         assigned = self.workers.get(kind, assigned)
         self.actors[name] = Actor(kind, list(parent.shared), own, assigned)

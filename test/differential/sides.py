@@ -14,6 +14,7 @@ _VARIABLES = {
 }
 PYTHONS = {name: os.environ[v] for name, v in _VARIABLES.items() if os.environ.get(v)}
 TIERS = [name for name in PYTHONS if name != "stock"]
+SLOW = bool(os.environ.get("THREADFIX_SLOW_TESTS"))
 _WHERE = "import importlib.util as u; print(u.find_spec('torch').origin)"
 
 

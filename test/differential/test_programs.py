@@ -13,7 +13,7 @@ import hypothesis
 import pytest
 from known_differences import is_known
 from model import STANCE
-from programs import EFFECTS, Builder, choices
+from programs import EFFECTS, KINDS, Builder, choices
 
 # Shrinking a failure to a few steps can take minutes. THREADFIX_SHRINK=0 skips it.
 PHASES = [hypothesis.Phase.generate, hypothesis.Phase.shrink][
@@ -170,6 +170,19 @@ def test_settings_follow_the_work(sides, about, keys):
         assert_right(Builder(about, keys).build(chosen), sides)
 
     for_programs(25, SCOPES, 24, check)
+
+
+@pytest.mark.parametrize("worker", ["thread", "old_pool", "to_thread"])
+def test_a_workers_assignment_reaches_what_it_starts(sides, about, worker):
+    chosen = [
+        ("start", 0, KINDS.index(worker), 0),
+        ("assign", 1, 0, 0),
+        ("backward", 1, 1, 0),  # Deep enough to leave its thread.
+        *(("start", 1, KINDS.index(k), 0) for k in ("thread", "old_pool", "new_pool")),
+        ("start", 2, KINDS.index("thread"), 0),
+        ("assign", 1, 0, 0),
+    ]
+    assert_right(Builder(about, [*about["defaults"]]).build(chosen), sides)
 
 
 def test_compiles_leave_the_program_as_on_stock(sides, about):

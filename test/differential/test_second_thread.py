@@ -5,15 +5,20 @@ from changes import CHANGES
 from findings import differences
 from sides import ask_both
 
+STALE_AFTER_SECOND_COMPILE = ["right", "right", "wrong", "right", "right"]
+
 
 def fault(tier, stock, patched):
     calls = patched["calls"]
     if set(stock["calls"]) == {"right"}:
         if calls != stock["calls"]:
             return "fails"
-        return patched["compiles"] > stock["compiles"] and "compiles more"
+        more = patched["compiles"] - stock["compiles"]
+        return more > 0 and f"compiles {more} more"
     if tier != "full":
         return patched != stock and "differs"
+    if calls == STALE_AFTER_SECOND_COMPILE and stock["calls"][2] == "wrong":
+        return "keeps its second graph as stock does"
     # Mending stock may cost compiles, and the two calls that the writer overlaps may raise.
     return (
         "wrong" in calls or {*calls[2:]} - {"right", "uncompiled"}
