@@ -29,7 +29,7 @@ def _changed(change, *args, **kwargs):
     def make():
         net = _net()
         change(net[0], *args, **kwargs)
-        return lambda x: net(x)
+        return lambda x: net(x.sin()).cos()
 
     return make
 
@@ -228,6 +228,16 @@ class _Converting(_Plain):
         return value * 2 if name in ("scale", "sizes") else value
 
 
+class _Defaulting(_Plain):
+    def __init__(self):
+        super().__init__()
+        self.scale = None
+
+    def __getattribute__(self, name):
+        value = super().__getattribute__(name)
+        return 2 if name == "scale" and value is None else value
+
+
 class _Delegating:
     def __init__(self):
         self.inner = _Plain()
@@ -301,6 +311,7 @@ _CONFIGS = {
     "plain object": _Plain,
     "__getattribute__ that renames": _Renaming,
     "__getattribute__ that converts": _Converting,
+    "__getattribute__ with a default": _Defaulting,
     "__getattr__": _Delegating,
     "__getattr__ of a dict": lambda: _AttributeDict(_FIELDS),
     "__getattr__ of a module": _Wrapper,
@@ -354,7 +365,7 @@ PARAMETRIZATIONS = {
     "spectral_norm by a hook": _changed(nn.utils.spectral_norm),
     "pruned": _changed(prune.l1_unstructured, "weight", 0.5),
     "tied weights": _tied,
-    "batch norm": lambda: nn.Sequential(_net(), nn.BatchNorm1d(4, momentum=None)),
+    "batch norm": lambda: nn.Sequential(_net(), nn.BatchNorm1d(4)),
     "transformer layer": lambda: nn.TransformerEncoderLayer(4, 2, 4),
 }
 

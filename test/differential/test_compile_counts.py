@@ -29,5 +29,5 @@ def test_compile_counts(sides, tier, fail_with, family):
         "runs of a graph": bool,
     }.items():
         found = of_aspect(aspect, stock)
-        assert sum(map(is_good, found)) > 0.7 * len(found), found
+        assert sum(map(is_good, found)) > 0.9 * len(found), found
     fail_with(differences(tier, stock, patched))
