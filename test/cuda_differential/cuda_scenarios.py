@@ -181,18 +181,21 @@ def observe(scenario, mode):
     return seen
 
 
-def backward_inside_a_trace():
-    """What a hook sees, and whether it runs on the thread that traces."""
-    leaf, seen = watched(batch().requires_grad_()), []
-    leaf.register_hook(lambda _: seen.append(torch.fx._symbolic_trace.is_fx_tracing()))
+def backward_inside_an_export():
+    """What a hook sees inside and afterwards, and whether it runs on the caller."""
+    seen = []
 
-    def traced(x):
-        leaf.sin().sum().backward()
-        return x
+    class Gradient(nn.Module):
+        def forward(self, x):
+            y = watched(x.sin())
+            y.register_hook(lambda _: seen.append(torch.compiler.is_compiling()))
+            torch.autograd.grad(y.sum(), x)
+            return y
 
-    torch.fx.symbolic_trace(traced)
-    traced(None)
+    x = batch().requires_grad_()
+    torch.export.export(Gradient(), (x,), strict=False)
+    Gradient()(x)
     return {
-        "tracing": seen,
+        "flag": seen,
         "on the caller": [t == threading.get_ident() for t in _backward_threads],
     }

@@ -97,8 +97,10 @@ def test_checkpoints_and_forks(generators, program):
     assert beside_an_idle_thread == stock
 
 
-def test_backward_inside_a_trace(sides):
+def test_backward_inside_an_export(sides):
     """Each tier keeps it on the tracing thread, so that it sees the flags as on stock."""
-    stock, patched = (side.call(SCENARIOS, "backward_inside_a_trace") for side in sides)
-    assert stock == {"tracing": [True, False], "on the caller": [False, False]}
+    stock, patched = (
+        side.call(SCENARIOS, "backward_inside_an_export") for side in sides
+    )
+    assert stock == {"flag": [True, False], "on the caller": [False, False]}
     assert patched == {**stock, "on the caller": [True, False]}

@@ -13,7 +13,7 @@ from findings import differences
 from sides import SLOW
 
 COMPANY = {"alone": False, "beside an idle thread": True}
-COUNTS = {"compiled": 8, "strangers": 20}  # These take longer than the others.
+COUNTS = {"compiled": 8, "strangers": 40}  # These take longer than the others.
 
 
 def programs(family):
