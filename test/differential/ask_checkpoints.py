@@ -8,6 +8,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from blocks import in_thread
 from torch.utils import checkpoint as checkpoints
 
 
@@ -46,14 +47,6 @@ def _torchscript_worker():
 def in_new_pool(function):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
-
-
-def in_thread(function):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function()))
-    thread.start()
-    thread.join()
-    return results[0]
 
 
 def _queue_worker():

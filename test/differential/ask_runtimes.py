@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import torch
 import trio
-from blocks import BLOCKS
+from blocks import BLOCKS, in_thread
 from findings import outcome, promised
 
 
@@ -22,16 +22,8 @@ def import_loops():
     BLOCKS["stance"][1]()
 
 
-def _in_new_thread(function):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function()))
-    thread.start()
-    thread.join()
-    return results[0]
-
-
 async def _new_thread(function):
-    return _in_new_thread(function)
+    return in_thread(function)
 
 
 def _runtime(name):
@@ -160,7 +152,7 @@ def assignments():
             run(value)
             found[f"assigned {way}, caller"] = read()
             for worker, seen in {
-                "new thread": _in_new_thread(read),
+                "new thread": in_thread(read),
                 "old pool": old_pool.submit(read).result(),
             }.items():
                 found[f"assigned {way}, {worker}"] = promised(seen, read())

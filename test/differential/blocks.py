@@ -1,9 +1,19 @@
 """The kinds of block that scenarios open, and how work tells that it is inside one."""
 
+import threading
+
 import torch
 import torch._dynamo
 
 _ONE = torch.ones(1)
+
+
+def in_thread(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    thread.join()
+    return results[0]
 
 
 class Counting:
