@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 
 import pytest
@@ -21,6 +21,12 @@ sys.exit(run_watched(start, {}, sys.argv[2]))
 @pytest.fixture(scope="session")
 def release():
     return version("torch").partition("+")[0]
+
+
+@pytest.fixture(scope="session")
+def on_full():
+    """1 on the full tier, which alone can count overlaps, and otherwise 0."""
+    return int(distribution("torch").locate_file("torch/_generator_gates.py").exists())
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report",
         action="store_true",
-        help="when the command ends, say what stock PyTorch would have done wrong in it",
+        help="when the command ends, say whether it needs the patches, and what was seen",
     )
     add_as_release(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run")

@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import signal
+import time
 from collections.abc import Callable
 
 from threadfix.system.errors import exit_status
@@ -11,13 +12,16 @@ from threadfix.system.errors import exit_status
 # These keep their effect on this process, so that a shell sees the job stop and go on.
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _AWAITED = signal.valid_signals() - _JOB_CONTROL - {signal.SIGKILL, signal.SIGSTOP}
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SI_KERNEL = 0x80
+_LOOK_SECONDS = 0.2  # To import torch takes several times as long.
+_GRACE_SECONDS = 5  # For helpers, such as multiprocessing's, which end just after their parent.
 
 
-def supervise(start: Callable[[], object]) -> int:
+def supervise(start: Callable[[], object], look: Callable[[], object]) -> int:
     """Call `start` in a child, pass signals on, and return its exit code, or minus its signal.
 
+    `look` is called at short intervals meanwhile. Orphans become children of this process.
     Signals stay blocked afterwards, so that a second Ctrl-C does not cost the report.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
@@ -32,17 +36,32 @@ def supervise(start: Callable[[], object]) -> int:
         start()
         return 1
 
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     child = os.fork()
     if not child:
         os._exit(exit_status(become))
-    while True:
-        received = signal.sigwaitinfo(_AWAITED)
-        if received.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(child, os.WNOHANG)
-            if ended:
-                return os.waitstatus_to_exitcode(status)
-        elif received.si_pid != child and not _is_for_the_group(received):
+    statuses: dict[int, int] = {}
+    deadline = float("inf")
+    while _reap(statuses) and time.monotonic() < deadline:
+        if child in statuses:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        look()
+        received = signal.sigtimedwait(_AWAITED, _LOOK_SECONDS)
+        if received is None or received.si_signo == signal.SIGCHLD or child in statuses:
+            continue
+        if received.si_pid != child and not _is_for_the_group(received):
             os.kill(child, received.si_signo)
+    return os.waitstatus_to_exitcode(statuses[child])
+
+
+def _reap(statuses: dict[int, int]) -> bool:
+    """Add the status of each child that has ended, and say whether any is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses.setdefault(*ended)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _is_for_the_group(received: signal.struct_siginfo) -> bool:

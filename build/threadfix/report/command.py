@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from threadfix.report.child import end_like, supervise
+from threadfix.report.processes import descendants, is_unwatched, name_of
 from threadfix.report.summary import describe
 from threadfix.report.watcher import records
 
@@ -21,15 +22,24 @@ def run_watched(
     """`start` becomes the command, with the variables that it is given: `env` and the watcher's."""
     with tempfile.TemporaryDirectory(prefix="threadfix_report_", ignore_cleanup_errors=True) as tmp:
         folder = Path(tmp).absolute()
-        (folder / "watcher").mkdir()
+        (folder / "threadfix_watcher").mkdir()
         for module in (_HERE / "watcher").glob("*.py"):
-            shutil.copyfile(module, folder / "watcher" / module.name)
+            shutil.copyfile(module, folder / "threadfix_watcher" / module.name)
         shutil.copyfile(_HERE / "startup.py", folder / "sitecustomize.py")
         (folder / "release").write_text(release)
 
-        status = supervise(lambda: start({**env, **_variables(folder, env)}))
+        missed: set[str] = set()
+
+        def look() -> None:
+            missed.update(name_of(each) for each in descendants() if is_unwatched(each, folder))
+
+        status = supervise(lambda: start({**env, **_variables(folder, env)}), look)
+        left = {*map(name_of, descendants())}
+        totals = records.read(folder)
+        totals[records.Kind.UNWATCHED].add("processes that the watcher did not reach", missed)
+        totals[records.Kind.UNWATCHED].add("processes that outlived the command", left)
         with suppress(OSError):  # A closed stderr must not change the command's status.
-            print(describe(records.read(folder), release), file=sys.stderr, flush=True)
+            print(describe(totals, release), file=sys.stderr, flush=True)
     return end_like(status)
 
 

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-# Each report has its own copy of the watcher, so one can run inside another.
 _PACKAGE = os.path.basename(_FOLDER)
 
 
@@ -60,14 +59,14 @@ def _load_watcher() -> "Any":
     from importlib.util import module_from_spec
 
     spec = ModuleSpec(_PACKAGE, None, is_package=True)
-    spec.submodule_search_locations = [os.path.join(_FOLDER, "watcher")]
+    spec.submodule_search_locations = [os.path.join(_FOLDER, "threadfix_watcher")]
     sys.modules[_PACKAGE] = module_from_spec(spec)
     return import_module(".hooks", _PACKAGE)
 
 
 def _start() -> None:
+    # The folder stays on the path, which Inductor gives to its own processes as PYTHONPATH.
     later = sys.path[sys.path.index(_FOLDER) + 1 :] if _FOLDER in sys.path else []
-    sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
     if not any(getattr(finder, "report_folder", None) == _FOLDER for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     hidden = PathFinder.find_spec("sitecustomize", [entry for entry in later if entry != _FOLDER])

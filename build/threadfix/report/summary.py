@@ -11,57 +11,57 @@ from threadfix.report.watcher.records import Kind, Total
 class _Finding:
     noun: str
     outcome: str
-    tier: str
-    always_shown: bool = True
+    plural: str = ""
 
 
-# The smaller tier first.
 _FINDINGS = {
-    Kind.FX_ERROR: _Finding("call", "would have raised the FX error", "minimal"),
-    Kind.UNCOMPILED: _Finding(
-        "call", "would have run uncompiled during another thread's FX trace", "minimal", False
+    Kind.FX_ERROR: _Finding("call", "would have raised the FX error"),
+    Kind.UNCOMPILED: _Finding("call", "would have run uncompiled during another thread's FX trace"),
+    Kind.REWIND: _Finding("compile", "would have rewound other threads' random numbers"),
+    Kind.OVERLAP: _Finding(
+        "checkpoint or fork", "overlapped another thread's draws", "checkpoints or forks"
     ),
-    Kind.REWIND: _Finding("compile", "would have rewound other threads' random numbers", "full"),
-    Kind.POSSIBLE_REWIND: _Finding(
-        "compile", "rewound random numbers while other threads were running", "full", False
-    ),
-    Kind.LIMIT: _Finding("frame", "would have hit the recompile limit across devices", "full"),
+    Kind.DUPLICATE: _Finding("call", "would have compiled what another thread had just compiled"),
+    Kind.LIMIT: _Finding("frame", "would have hit the recompile limit across devices"),
 }
-_POSSIBLE = "The numbers may be the compile's own. Run the report on the default tier to tell."
+_HEADINGS = {
+    Kind.THREAD: "Threads other than the main one used torch, so other runs may meet other faults:",
+    Kind.UNWATCHED: "warning: some of the program was not watched, so it cannot be cleared.",
+    Kind.FAILURE: "warning: the watcher failed, so the program cannot be cleared.",
+}
 _NOT_WATCHED = (
-    "Not watched: CUDA graphs, kernel tuning, first backward passes and the crash with no GPU; "
-    "and the faults that only the full tier mends, such as those of Python's random module, "
-    "config.patch, set_stance, overlapping exports and objects that change during a compile. "
-    "This report does not clear them, nor a race that this run happened to miss."
+    "No second thread compiled, traced, called compiled code or drew torch's random numbers. "
+    "Not watched: threads that only change settings or objects, import modules or use Python's "
+    "random module while the main one compiles, and the draws of threads that Python did not start."
 )
 _NAMES_SHOWN = 8
 
 
 def describe(totals: dict[Kind, Total], release: str) -> str:
-    processes = totals[Kind.PROCESS].count
-    # The command's own output may have ended in the middle of a line.
-    lines = ["", f"What stock torch {release} would have done in this run:"]
-    tier = "none"
+    seen = {kind for kind, total in totals.items() if total.count}
+    lines = [""]  # The command's own output may have ended in the middle of a line.
+    if seen & _FINDINGS.keys():
+        lines.append(f"What stock torch {release} would have done in this run:")
+    else:
+        lines.append(f"No fault of stock torch {release} was counted in this run.")
     for kind, finding in _FINDINGS.items():
-        total = totals[kind]
-        if total.count or finding.always_shown:
-            lines.append(f"  {_count(total.count, finding.noun)} {finding.outcome}")
-        if total.count:
-            lines += _details(total)
-            lines += [f"    {_POSSIBLE}"] if kind is Kind.POSSIBLE_REWIND else []
-            tier = finding.tier
-    if processes:
-        lines.append(f"Watched {_count(processes, 'process')} with torch.")
+        if kind in seen:
+            counted = _count(totals[kind].count, finding.noun, finding.plural)
+            lines += [f"  {counted} {finding.outcome}", *_details(totals[kind])]
+    for kind, heading in _HEADINGS.items():
+        if kind in seen:
+            lines += [heading, *_details(totals[kind])]
+    if processes := totals[Kind.PROCESS].count:
+        lines.append(f"Watched {_count(processes, 'process', 'processes')} with torch.")
     else:
         lines.append("Nothing was watched: no Python that the watcher reached imported torch.")
-    if totals[Kind.FAILURE].count:
-        lines.append("warning: the watcher failed, so these counts may be too low.")
-        lines += _details(totals[Kind.FAILURE])
-    return "\n".join([*lines, *textwrap.wrap(_NOT_WATCHED, 100), f"tier: {tier}"])
+    if seen == {Kind.PROCESS}:
+        return "\n".join([*lines, *textwrap.wrap(_NOT_WATCHED, 100), "tier: none"])
+    return "\n".join([*lines, "tier: full"])
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+def _count(number: int, noun: str, plural: str) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def _details(total: Total) -> Iterator[str]:

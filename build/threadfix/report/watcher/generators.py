@@ -2,17 +2,15 @@
 
 On the full tier, a compile draws from a copy, which is what get_rng_state() shows it. So if
 the real generator has moved and differs from that, another thread drew. Below that tier all threads
-share the generator, and the most that can be said is that it moved while another thread ran.
+share the generator, and nothing is counted.
 """
 
 import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from .activity import OtherThreads
 from .records import Kind, Recorder
 from .wrapping import End
 
@@ -31,11 +29,9 @@ class _Generator:
         self.device, self._real, self._get_own = device, real, get_own
         self._first = _state(real.get_state)
 
-    def has_moved(self) -> bool:
-        return _state(self._real.get_state) != self._first
-
-    def is_shared(self) -> bool:
-        return _state(self._get_own) == _state(self._real.get_state)
+    def was_moved_by_others(self) -> bool:
+        real = _state(self._real.get_state)
+        return real != self._first and real != _state(self._get_own)
 
 
 def _restored(device_type: str | None, device_index: int | None) -> list[_Generator]:
@@ -49,15 +45,8 @@ def _restored(device_type: str | None, device_index: int | None) -> list[_Genera
     return found
 
 
-@dataclass
-class _Compile:
-    kind: Kind | None = None
-    devices: set[str] = field(default_factory=set)
-    threads: set[str] = field(default_factory=set)
-
-
 class _Current(threading.local):
-    compile: _Compile | None = None
+    devices: set[str] | None = None  # Those on which others drew during this thread's compile.
 
 
 class Generators:
@@ -67,42 +56,28 @@ class Generators:
 
     def begin_compile(self, *_: object, **__: object) -> End | None:
         """A compile saves and restores the generators many times over, and counts once."""
-        if self._current.compile is not None:
+        if self._current.devices is not None:
             return None
-        self._current.compile = found = _Compile()
+        devices = self._current.devices = set[str]()
 
         def end() -> None:
-            self._current.compile = None
-            if found.kind is not None:
-                details = {
-                    "compiling threads": {threading.current_thread().name},
-                    "threads that ran meanwhile": found.threads,
-                    "devices": found.devices,
-                }
-                self._recorder.add(found.kind, details)
+            self._current.devices = None
+            if devices:
+                threads = {threading.current_thread().name}
+                self._recorder.add(Kind.REWIND, {"compiling threads": threads, "devices": devices})
 
         return end
 
     def begin_saved(self, device_type: str | None = None, device_index: int | None = None) -> End:
         """For the stretch between saving the generators and restoring them."""
         generators = _restored(device_type, device_index)
-        others = OtherThreads()
         end_compile = self.begin_compile()
-        found = self._current.compile or _Compile()
+        devices = self._current.devices
+        assert devices is not None
 
         def end() -> None:
-            try:
-                for generator in filter(_Generator.has_moved, generators):
-                    shared = generator.is_shared()
-                    # Some sandboxes' clocks are too coarse to show a short run.
-                    if threads := others.that_ran() or (not shared and others.that_existed()):
-                        if found.kind is not Kind.REWIND:
-                            found.kind = Kind.POSSIBLE_REWIND if shared else Kind.REWIND
-                        found.devices.add(generator.device)
-                        found.threads |= threads
-            finally:
-                others.close()
-                if end_compile:
-                    end_compile()
+            devices.update(each.device for each in generators if each.was_moved_by_others())
+            if end_compile:
+                end_compile()
 
         return end

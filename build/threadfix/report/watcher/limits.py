@@ -16,6 +16,10 @@ _NOT_FOLLOWED = (type, types.ModuleType, types.FunctionType, types.FrameType, ty
 _DEPTH, _WIDTH = 8, 2000
 
 
+def name_of_frame(code: types.CodeType) -> str:
+    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+
+
 def _nearest_devices(roots: list[Any]) -> frozenset[str]:
     """The devices, other than the CPU, of the tensors that lie nearest. It runs no user code."""
     import torch
@@ -80,7 +84,7 @@ class Limits:
             spared, self._verdict.exceeded = self._verdict.exceeded is False, outer
             if on_stock and (spared or (len(history.compiles) > 1 and not alone)):
                 details = {
-                    "frames": {f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"},
+                    "frames": {name_of_frame(code)},
                     "threads": history.threads,
                     "devices": set().union(*history.compiles),
                 }

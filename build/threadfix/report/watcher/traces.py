@@ -2,11 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable
 from threading import Thread
 
 from .records import Kind, Recorder
-from .wrapping import End, Wrapper
+from .wrapping import End
 
 
 class _Spans(dict[object, Thread]):
@@ -33,7 +32,7 @@ class Traces:
     def __init__(self, recorder: Recorder, release: tuple[int, ...]) -> None:
         self._recorder = recorder
         self._release = release
-        self._traces = _Spans()
+        self.running = _Spans()
         self.compiles = _Spans()
         # An eager cond or flex_attention clears the flag before it calls torch.compile.
         self.cleared = _Spans()
@@ -44,24 +43,13 @@ class Traces:
         # From 2.9 the check passes during is_compiling(), which on stock holds for all threads.
         if self._release >= (2, 9) and torch.compiler.is_compiling():
             return None
-        return self._traces.begin()
+        return self.running.begin()
 
-    def call_hook(self, wrapper: Wrapper) -> Callable[[], End]:
-        """An entry for enter_exit_hooks, which a compiled call runs after the FX check."""
-        traces = self._traces
-
-        def enter() -> End:  # All that a warm call pays for.
-            if traces:
-                wrapper.quietly(self._count_call)
-            return tuple
-
-        return enter
-
-    def _count_call(self) -> None:
+    def count_call(self) -> None:
         import torch
 
         config, caller = torch._dynamo.config, threading.current_thread()
-        tracing = self._traces.threads()
+        tracing = self.running.threads()
         if (
             not tracing
             or caller in (*tracing, *self.cleared.threads())

@@ -38,7 +38,8 @@ class Wrapper:
             try:
                 return function(*args, **kwargs)
             finally:
-                self.quietly(end)
+                if end:
+                    self.quietly(end)
 
         return watched
 
