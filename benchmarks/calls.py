@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch.utils.checkpoint import checkpoint
 
 Call = Callable[[], object]
 IDLE_THREADS = 500
@@ -64,6 +66,45 @@ def replaying(fn: Callable[..., object]) -> AbstractContextManager[Call]:
     return warm(fn, torch.ones(8, device="cuda"))
 
 
+@contextmanager
+def past_the_limit() -> Iterator[Call]:
+    """On one GPU of several."""
+    compiled = torch.compile(lambda x, name: x + len(name), backend="eager")
+    x = torch.ones(8, device="cuda")
+    with torch._dynamo.config.patch(cache_size_limit=1):
+        for name in "a", "bc":
+            compiled(x, name)
+    with warm(lambda x: compiled(x, "def"), x) as call:
+        yield call
+
+
+def after_a_checkpoint(fn: Callable[..., object], x: torch.Tensor = X) -> AbstractContextManager[Call]:
+    """From the first one on, random operators pass through Python."""
+    checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
+    return warm(fn, x)
+
+
+def attention(q: torch.Tensor) -> object:
+    return torch.nn.functional.scaled_dot_product_attention(q, q, q)
+
+
+@contextmanager
+def checkpointed_gpt2_step() -> Iterator[Call]:
+    """Two layers, 256 wide, with dropout, on 64 tokens. It needs transformers."""
+    transformers = importlib.import_module("transformers")
+    sizes = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 512}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.arange(64)[None]
+    model.gradient_checkpointing_enable()
+
+    def step() -> None:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+
+    for _ in range(3):
+        step()
+    yield step
+
+
 class Settings(torch.nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
@@ -97,6 +138,13 @@ CASES: dict[str, Callable[[], AbstractContextManager[Call]]] = {
     "eager_backward": lambda: warm(lambda x: (x * 2).backward(), torch.ones(1, requires_grad=True)),
     "warm_replay": lambda: replaying(graphed),
     "warm_replay_that_draws": lambda: replaying(graphed_dropout),
+    "call_past_the_limit": past_the_limit,
+    "draw": lambda: warm(torch.Tensor.uniform_, torch.ones(8)),
+    "draw_after_a_checkpoint": lambda: after_a_checkpoint(torch.Tensor.uniform_, torch.ones(8)),
+    "attention_after_a_checkpoint": lambda: after_a_checkpoint(
+        attention, torch.ones(1, 2, 64, 64, device="cuda", dtype=torch.float16)
+    ),
+    "checkpointed_gpt2_step": checkpointed_gpt2_step,
     "cold_compile_of_2000_attributes": cold_compile_of_attributes,
 }
 

@@ -23,9 +23,14 @@ CALLS = (
     *("warm_call_skipping_guards", "warm_call_through_disable"),
     *("eager_module_call", "eager_backward"),
 )
-ON_THE_STAND_IN = ("warm_replay", "warm_replay_that_draws")
+ON_THE_STAND_IN = (
+    *("warm_replay", "warm_replay_that_draws"),
+    *("call_past_the_limit", "attention_after_a_checkpoint"),
+)
 COLD = ("cold_compile_of_2000_attributes",)
-CASES = (*CALLS, *ON_THE_STAND_IN, *COLD)
+LONG = ("checkpointed_gpt2_step",)
+# A checkpoint changes the cost of every later draw in its process, so those cases come last.
+CASES = (*CALLS, *ON_THE_STAND_IN, *COLD, "draw", "draw_after_a_checkpoint", *LONG)
 
 
 def choose_counter() -> str:
@@ -118,7 +123,7 @@ def count_in_one_process(
 
             def per_call(name: str) -> float:
                 # What it costs to start and stop counting drops out of the difference.
-                few, many = (0, 1) if name in COLD else (100, 1100)
+                few, many = (0, 1) if name in COLD else (1, 4) if name in LONG else (100, 1100)
                 return round((count(name, many) - count(name, few)) / (many - few))
 
             try:

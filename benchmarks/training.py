@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import multiprocessing
@@ -28,12 +29,14 @@ from compiler_waits import CompilerWaits
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from devices import add_device_option, check_device, on_stand_in, open_devices
-from drafter import Drafter, Job, Trainer
+from drafter import Drafter, Job, Loader, Trainer
 from tally import Tally, configure_compiler
 
 WORKERS = 3
 WARM_UP_LIMIT = 120  # Seconds. Stock threads can fail for good.
 PATIENCE = 900  # Seconds for a worker's compiles, after which it is taken to hang.
+CHECK_EVERY = 8  # Steps. Checking the gradients is not part of training, and takes time.
+FAULTS = ("errors", "uncompiled_calls", "repeated_masks", "repeated_batches", "wrong_gradients")
 SIZES = {
     "toy": Job(context_lengths=(32,)),
     "small": Job(width=512, batch=4, drafted=128, context_lengths=(256,)),
@@ -42,7 +45,7 @@ SIZES = {
     ),
 }
 # For the size "card", from the shapes of its tensors, with room for the allocator to spare.
-BYTES_PER_WORKER, BYTES_PER_SEQUENCE = 2.5e9, 1.6e9
+BYTES_PER_WORKER, BYTES_PER_SEQUENCE = 4.7e9, 1.8e9
 
 
 def job_for(args: argparse.Namespace) -> Job:
@@ -71,11 +74,12 @@ class Worker:
     def __init__(self, index: int, job: Job, device: torch.device, lock: Any) -> None:
         self.tally, self.job, self.lock = Tally(), job, lock
         model = Drafter(job.width + index * job.head_width, job.head_width)
-        self.trainer = Trainer(index, model, job, self.tally, device)
+        self.trainer = Trainer(index, model, job, Loader(self.tally), self.tally, device)
+        self.steps = itertools.count()
 
     def step(self) -> bool:
         with self.tally.catching(), self.lock:
-            self.trainer.step(0)
+            self.trainer.step(0, check=next(self.steps) % CHECK_EVERY == 0)
             return True
         time.sleep(0.05)
         return False
@@ -183,7 +187,7 @@ def main() -> None:
     counts = sum(tallies, Counter[str]())
     # Each worker has counted its own repeats. These are between workers.
     counts["repeated_masks"] += sum(map(len, masks)) - len(set().union(*masks))
-    faults = {name: counts[name] for name in ("errors", "uncompiled_calls", "repeated_masks")}
+    faults = {name: counts[name] for name in FAULTS}
     result: dict[str, float] = {"failures": sum(faults.values()), "graphs": counts["graphs"]}
     if args.cold_start:
         elapsed = max(row["first_step_s"] for row in figures)
@@ -195,6 +199,7 @@ def main() -> None:
         result["longest_stall_s"] = round(max(row["stall"] for row in figures), 2)
     if args.device == "cuda" and on_stand_in(torch.device("cuda", 0)):
         result["stand_in"] = True
+        del faults["wrong_gradients"]  # It computes none.
     print(json.dumps({**result, **faults}), flush=True)
     for process in multiprocessing.active_children():
         process.join()

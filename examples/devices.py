@@ -36,8 +36,9 @@ def on_stand_in(device: torch.device) -> bool:
 
 
 def describe(kind: str, devices: list[torch.device]) -> dict[str, object]:
-    """For a result. On the stand-in no value is compared, so no mismatch can be counted."""
-    stand_in = {"stand_in": True, "mismatches": None} if on_stand_in(devices[0]) else {}
+    """For a result. On the stand-in no value is compared, so no wrong one can be counted."""
+    no_values = {"stand_in": True, "mismatches": None, "wrong_gradients": None}
+    stand_in = no_values if on_stand_in(devices[0]) else {}
     return {"device": kind, **stand_in}
 
 

@@ -6,10 +6,12 @@ It needs the `full` tier: without it, one thread's set_stance block applies to a
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -19,6 +21,40 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 Signature = tuple[tuple[Any, ...], ...]  # Each input's shape, dtype and device.
+
+
+class _ShortSwitchInterval:
+    """Lets requests take the interpreter lock back quickly, for as long as any warm-up runs.
+
+    Each operator gives that lock up, and a compiling thread would then keep it for 5 ms.
+    """
+
+    SECONDS = 0.0002
+
+    def __init__(self) -> None:
+        self._lock, self._warm_ups = threading.Lock(), 0
+        self._before = self._ours = 0.0
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._warm_ups:
+                self._before = self._ours = sys.getswitchinterval()
+                if self._before > self.SECONDS:
+                    sys.setswitchinterval(self.SECONDS)
+                    self._ours = sys.getswitchinterval()
+            self._warm_ups += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._warm_ups -= 1
+                # If the program has set its own meanwhile, that stays.
+                if not self._warm_ups and sys.getswitchinterval() == self._ours != self._before:
+                    sys.setswitchinterval(self._before + 1e-9)  # Python rounds it down.
+
+
+_short_switch_interval = _ShortSwitchInterval()
 
 
 def _forward(model: Callable[..., Any], *inputs: Tensor) -> tuple[bool, Any]:
@@ -111,7 +147,8 @@ class NoWait:
         try:
             if version is self._version:
                 # Said outright, since a pool takes on any stance that its caller has open.
-                hit, _ = version.run("default", inputs)
+                with _short_switch_interval():
+                    hit, _ = version.run("default", inputs)
                 if not hit:
                     raise RuntimeError("torch.compile ran the model without compiling it")
                 self._count("warm_ups")

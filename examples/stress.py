@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Mix compiling, tracing, exporting and eager work on 2 to 32 threads, and check every result.
 
-Backends fail, graphs are unpickled, and signals interrupt the main thread as it waits its turn.
+Backends fail, graphs are unpickled, and signals interrupt the main thread as it waits to compile.
+Checkpoints with dropout and seeded forks run beside threads that draw.
 Requests reach their workers through anyio, and state changes under the compiles that read it.
 The seed decides the number of threads in each round and what each does. The interpreter
 switches threads far more often than usual. A round that hangs prints all stacks and exits.
@@ -19,6 +20,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, NoReturn
@@ -29,6 +31,7 @@ from devices import add_device_option, check_device, open_devices
 from tally import Tally, configure_compiler
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 WIDTH = 4
 ROUND_TIMEOUT = 600
@@ -53,6 +56,11 @@ def with_graph_break(x: Tensor) -> Tensor:
     x = x.sin()
     torch._dynamo.graph_break()
     return x.cos()
+
+
+def dropped_twice(x: Tensor) -> Tensor:
+    """For an input of ones, the gradient of its sum is twice the result."""
+    return nn.functional.dropout(nn.functional.dropout(x, 0.2) * x, 0.2)
 
 
 def failing_backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> NoReturn:
@@ -153,6 +161,9 @@ class Round:
         self.inference = tally.compile(lambda x: self.shared(x), "aot_eager")
         self.training = tally.compile(lambda x: x.sin().sum(), "aot_eager")
         self.broken = tally.compile(with_graph_break, "eager")
+        self.checkpointed = tally.compile(
+            lambda x: checkpoint(dropped_twice, x, use_reentrant=False), "aot_eager"
+        )
         self.state = ChangingState(tally, device)
 
     def call(self, x: Tensor) -> None:
@@ -172,6 +183,27 @@ class Round:
         self.tally.add_mask(torch.tensor([random.getrandbits(1) for _ in range(256)]))
         leaked = torch.compiler.is_compiling() or torch._dynamo.config.verbose
         self.tally.add("mismatches", leaked or type(math.pow(2, 3)) is not float)
+
+    def check_gradient(self, dropped: Callable[[Tensor], Tensor]) -> None:
+        ones = torch.ones(256, device=self.device, requires_grad=True)
+        (result := dropped(ones)).sum().backward()
+        self.tally.add("wrong_gradients", not torch.allclose(ones.grad, 2 * result))
+        self.tally.add_mask(result)
+        self.tally.add("checkpoints")
+
+    def checkpoint(self, x: Tensor) -> None:
+        reentrant = len(x) % 2 == 0
+        self.check_gradient(lambda x: checkpoint(dropped_twice, x, use_reentrant=reentrant))
+
+    def compiled_checkpoint(self, x: Tensor) -> None:
+        self.check_gradient(self.checkpointed)
+
+    def seeded_fork(self, x: Tensor) -> None:
+        own = torch.Generator().manual_seed(len(x))
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+            torch.manual_seed(len(x))
+            for _ in range(3):
+                self.tally.compare(torch.rand(8), torch.rand(8, generator=own))
 
     def scoped_settings(self, x: Tensor) -> None:
         with torch._dynamo.config.patch(verbose=True), torch.compiler.set_stance("force_eager"):
@@ -231,6 +263,10 @@ class Round:
             self.call_with_graph_break: 3,
             self.backward: 4,
             self.eager: 8,
+            # Only the generators of the CPU and of CUDA are kept apart.
+            self.checkpoint: 4 * (self.device.type != "sim"),
+            self.compiled_checkpoint: 2 * (self.device.type != "sim"),
+            self.seeded_fork: 2 * (self.device.type != "sim"),
             self.scoped_settings: 2,
             self.serve_requests: 2,
             self.state.call: 4,
@@ -290,7 +326,8 @@ def main() -> None:
         resets = tally.counts["strict_exports"] - exports
         current.state.count_faults(resets)
         # Three shapes, each with one graph for inference, one for training and two for the break.
-        allowed = 12 * (1 + resets)
+        # The checkpoint has one shape.
+        allowed = 13 * (1 + resets)
         tally.add("extra_graphs", max(0, tally.counts["graphs"] - graphs - allowed))
         tally.add("mismatches", shared_state() != before)
         tally.add("rounds")

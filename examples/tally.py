@@ -16,7 +16,10 @@ import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
 
-FAULTS = ("errors", "mismatches", "repeated_masks", "uncompiled_calls", "extra_graphs")
+FAULTS = (
+    *("errors", "mismatches", "wrong_gradients", "repeated_masks", "repeated_batches"),
+    *("uncompiled_calls", "extra_graphs"),
+)
 
 
 def configure_compiler() -> None:
@@ -38,6 +41,7 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self._lock = threading.Lock()
         self.masks: set[bytes] = set()
+        self._batches: set[tuple[int, ...]] = set()
         self._thread = _ThreadState()
         self._backends: dict[str, Callable[..., Any]] = {}
 
@@ -51,6 +55,13 @@ class Tally:
         with self._lock:
             self.counts["repeated_masks"] += mask in self.masks
             self.masks.add(mask)
+
+    def add_batch(self, order: torch.Tensor) -> None:
+        """Record a shuffle that is too long to come up twice by chance."""
+        batch = tuple(order.tolist())
+        with self._lock:
+            self.counts["repeated_batches"] += batch in self._batches
+            self._batches.add(batch)
 
     def draw_mask(self, device: torch.device) -> None:
         """Record a mask from eager dropout, which the stand-in for CUDA also computes."""

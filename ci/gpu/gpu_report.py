@@ -14,6 +14,8 @@ COLUMNS = {
     "errors": "errors",
     "uncompiled_calls": "uncompiled calls",
     "repeated_masks": "repeated masks",
+    "repeated_batches": "repeated batches",
+    "wrong_gradients": "wrong gradients",
     "tokens_per_second": "tokens/s",
     "seconds": "seconds",
     "note": "note",

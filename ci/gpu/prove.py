@@ -21,7 +21,7 @@ ROOT = HERE.parents[1]
 STAND_IN = [sys.executable, str(ROOT / "test" / "stand_in_cuda" / "stand_in_launch.py")]
 GPU_SECONDS = 520  # For everything, so that the call ends within nine minutes.
 NO_GPU_SLOWDOWN = 4  # Machines with no GPU are small, and are not rented by the minute.
-FAULTS = ("errors", "uncompiled_calls", "repeated_masks")
+FAULTS = ("errors", "uncompiled_calls", "repeated_masks", "repeated_batches", "wrong_gradients")
 
 # On the command line and not in PYTHONPATH, where they would replace the environment's own.
 TOOL_PATH = [str(ROOT / "build"), *map(str, sorted(HERE.glob("wheels/*.whl")))]

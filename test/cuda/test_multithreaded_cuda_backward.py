@@ -119,8 +119,6 @@ class CudaGraphHookTests(ThreadTestCase):
             leaf = torch.ones(8, device="cuda", requires_grad=True)
             leaf.register_hook(lambda grad: results.append(scaled(grad)))
             for _ in range(UNTIL_REPLAY):
-                # Without it, a thread that has only hooks shares autograd's graphs.
-                torch.compiler.cudagraph_mark_step_begin()
                 results.clear()
                 leaf.backward(x * value)
             mine = results[0]

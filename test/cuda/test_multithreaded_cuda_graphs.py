@@ -1,17 +1,16 @@
 # Owner(s): ["module: cuda graphs"]
-"""Each thread has CUDA graphs of its own, and so has its backward."""
+"""Threads that overlap have CUDA graphs of their own, and so have their backward passes."""
 
 import threading
-from unittest import mock
+from concurrent.futures import ThreadPoolExecutor
 
 import stand_in_cuda
 from cuda_test_utils import assert_close_on_gpus, needs_cuda, needs_stand_in
 from graphed_programs import call_until_replay, graph_memory, graphed, loss_of, Training
-from thread_test_utils import Gate, in_thread, ThreadTestCase, WatchedLock, Worker
+from thread_test_utils import Gate, in_thread, ThreadTestCase, Worker
 
 import torch
 from torch._dynamo.test_case import run_tests
-from torch._inductor import cudagraph_trees
 
 
 def wave(x):
@@ -95,7 +94,10 @@ class CudaGraphThreadTests(ThreadTestCase):
     @needs_stand_in
     def test_first_call_waits_for_another_threads_capture(self):
         compiled, gate = graphed(wave), Gate()
-        call_until_replay(compiled, filled(0))
+        # In a worker, since the others could take the main thread's recording.
+        other = ThreadPoolExecutor(1)
+        self.addCleanup(other.shutdown)
+        other.submit(call_until_replay, compiled, filled(0)).result()
 
         def hold_capture(kind):
             if torch.cuda.is_current_stream_capturing():
@@ -104,12 +106,8 @@ class CudaGraphThreadTests(ThreadTestCase):
         def work():
             call_until_replay(compiled, filled(1))
 
-        lock = WatchedLock(threading.RLock())
-        watch = mock.patch.object(
-            cudagraph_trees, "graph_capture_lock", lock, create=True
-        )
-        with watch, stand_in_cuda.before_each_launch(hold_capture):
-            self.overlap(work, gate, work, lock)
+        with stand_in_cuda.before_each_launch(hold_capture):
+            self.during(work, gate, work, may_wait=True)
         self.assertEqual(stand_in_cuda.counts().errors, 0)
 
 

@@ -53,7 +53,7 @@ class ScopedVarTests(ThreadTestCase):
                 self.assertEqual(elsewhere(self.var.get), "mine")
                 self.assertEqual(in_pool(lambda: elsewhere(self.var.get)), "mine")  # noqa: B023
             self.assertEqual(elsewhere(self.var.get), "default")
-        self.assertFalse(self.var.holders)
+        self.assertFalse(self.var.open_scopes)
 
     @needs_devices(1)
     def test_value_reaches_device_thread(self, devices):
@@ -147,7 +147,7 @@ class ScopedVarTests(ThreadTestCase):
                 changed.wait()
             ended.set()
             self.assertEqual(later.result(), "default")
-        self.assertFalse(self.var.holders)
+        self.assertFalse(self.var.open_scopes)
 
     def test_assign_is_process_wide_outside_a_block(self):
         with self.var.scope("mine"):

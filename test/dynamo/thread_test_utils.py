@@ -3,14 +3,12 @@
 Helpers that force threads into a chosen interleaving.
 
 A test holds one thread at a Gate and lets another run until it is done, is held at a
-gate of its own, or has to wait for the compile lock. Nothing depends on timing: the
+gate of its own, or has to wait for the compile lock or a device's capture lock. Nothing depends on timing: the
 timeouts only turn a hang into a failure.
 """
 
 import _thread
-import os
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -86,6 +84,9 @@ class WatchedLock:
 
     def __exit__(self, *exc_info):
         self.lock.release()
+
+    def _is_owned(self):
+        return self.lock._is_owned()
 
 
 class Worker(threading.Thread):
@@ -255,34 +256,18 @@ class _ReportingRLock:
         self.release()
 
 
-def _join_native_thread(thread, timeout=None, join=threading.Thread.join):
-    """Up to 2.12, one that has used CUDA graphs takes the GIL after join() has returned."""
-    join(thread, timeout)
-    if torch.cuda.is_initialized() and not thread.is_alive():
-        while os.path.exists(f"/proc/self/task/{thread.native_id}"):
-            time.sleep(0.001)
-
-
-def _drain_autograd_threads():
-    """Each takes the GIL to free an ended worker's backward pass, before it runs the next."""
-    if torch.cuda.is_initialized():
-        with torch.enable_grad():
-            for device in range(torch.cuda.device_count()):
-                torch.ones((), device=device, requires_grad=True).neg().backward()
-
-
 class ThreadTestCase(torch._dynamo.test_case.TestCase):
     def setUp(self):
         super().setUp()
-        # A native thread that takes the GIL aborts a process that is exiting: see docs/limits.md.
-        self.addCleanup(_drain_autograd_threads)
-        if not hasattr(torch._C, "_remove_obj_from_tls"):
-            joins = mock.patch.object(threading.Thread, "join", _join_native_thread)
-            joins.start()
-            self.addCleanup(joins.stop)
-        # The first FakeTensorMode must not belong to a thread that exits.
-        with FakeTensorMode():
-            pass
+        if not hasattr(torch._subclasses, "_device_guard"):
+            # Stock 2.10 and 2.11 crash if the first one belongs to a thread that exits,
+            # which would hide the failure that a test is about.
+            with FakeTensorMode():
+                pass
+        if captures := getattr(torch.cuda, "_capture_locks", None):
+            waits = mock.patch.object(captures, "_wait_for", _reporting(captures._wait_for))
+            waits.start()
+            self.addCleanup(waits.stop)
         if lock := getattr(torch.utils, "_compile_lock", None):
             patch = mock.patch.object(lock, "wait_for", _reporting(lock.wait_for))
         else:

@@ -4,7 +4,7 @@
 from unittest import mock
 
 from device_test_utils import needs_devices
-from thread_test_utils import in_thread, ThreadTestCase
+from thread_test_utils import Gate, in_thread, ThreadTestCase
 
 import torch
 from torch._dynamo.test_case import run_tests
@@ -29,7 +29,9 @@ class CudaGraphTests(ThreadTestCase):
             self.assertIsNone(cudagraph_trees.get_manager(0, False))
             return cudagraph_trees.get_container(0)
 
-        self.assertIsNot(in_thread(container), in_thread(container))
+        gate = Gate()
+        first, second = self.during(lambda: (container(), gate.hold()), gate, container)
+        self.assertIsNot(first[0], second)
 
     @needs_devices(1)
     def test_backward_has_its_callers_state(self, devices):
@@ -65,7 +67,7 @@ class CudaGraphTests(ThreadTestCase):
             before, after = self.generations_around(lambda: in_thread(call))
             self.assertEqual(before, after, "ended by another thread")
 
-    def test_only_own_marks_begin_a_generation(self):
+    def test_others_marks_end_no_running_generation(self):
         self.addCleanup(cudagraph_trees.reset_cudagraph_trees)
         mark = torch.compiler.cudagraph_mark_step_begin
         before, after = self.generations_around(lambda: in_thread(mark))

@@ -11,7 +11,7 @@ from pathlib import Path
 SCRIPT = Path(__file__).resolve().parents[2] / "ci" / "gpu.sh"
 # `./setup.sh test` keeps a stock twin beside the environment that runs the tests.
 STOCK = Path(sys.prefix).with_name("stock") / "bin" / "python"
-FAULTS = "errors", "uncompiled_calls", "repeated_masks"
+FAULTS = "errors", "uncompiled_calls", "repeated_masks", "repeated_batches"
 
 
 class GpuProofTests(unittest.TestCase):
@@ -33,7 +33,7 @@ class GpuProofTests(unittest.TestCase):
         report = json.loads((self.out / "report.json").read_text())
         patched = report["steps"]["patched"]
         self.assertEqual(patched["status"], "ok", (self.out / "step1.log").read_text())
-        self.assertEqual([patched[name] for name in FAULTS], [0, 0, 0])
+        self.assertEqual([patched[name] for name in FAULTS], [0] * len(FAULTS))
         self.assertGreater(patched["tokens_per_second"], 0)
         for name in ("CUDA graphs", "compiled optimizer"):
             skipped = report["steps"][name]["status"] == "skipped"

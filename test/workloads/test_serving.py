@@ -81,6 +81,24 @@ class ServingTests(unittest.TestCase):
         self.assertEqual(self.backend.runs, counts["hits"] + counts["warm_ups"])
         self.assertEqual(self.backend.threads, ["warm-up_0"] * 2)
 
+    def test_switch_interval_is_short_only_while_a_warm_up_runs(self):
+        before, other_backend = sys.getswitchinterval(), Backend()
+        other = NoWait(torch.nn.Linear(4, 2), backend=other_backend)
+        self.addCleanup(other.close)
+        self.addCleanup(other_backend.resume.set)
+        self.backend.resume.clear()
+        other_backend.resume.clear()
+        self.hits(torch.randn(2, 4))
+        self.assertTrue(self.backend.compiling.wait(TIMEOUT))
+        other(torch.randn(2, 4))
+        self.backend.resume.set()
+        self.assertTrue(self.served.wait(TIMEOUT))
+        self.assertTrue(other_backend.compiling.wait(TIMEOUT))
+        self.assertLess(sys.getswitchinterval(), before / 10)
+        other_backend.resume.set()
+        self.assertTrue(other.wait(TIMEOUT))
+        self.assertEqual(sys.getswitchinterval(), before)
+
     def test_more_swaps_than_the_recompile_limit(self):
         for width in range(1, 11):
             self.swap(torch.nn.Linear(4, width))

@@ -1,4 +1,4 @@
-"""Runs the examples, each of which checks itself against a serial run."""
+"""Runs the examples, each of which checks itself."""
 
 import importlib.util
 import json
@@ -41,7 +41,7 @@ class DrafterTests(unittest.TestCase):
     def test_three_simulated_devices(self):
         result = run_example("drafter.py", "--device", "sim", "--no-serial-run")
         # Twelve of them are flex_attention's, and the limit is eight.
-        assert (result["devices"], result["graphs"]) == (3, 18)
+        assert (result["devices"], result["graphs"]) == (3, 15)
 
     @slow
     def test_three_simulated_devices_against_a_serial_run(self):
@@ -53,7 +53,7 @@ class DrafterTests(unittest.TestCase):
         assert (result["stand_in"], result["devices"], result["graphs"]) == (
             True,
             3,
-            18,
+            15,
         )
 
     @slow
@@ -102,3 +102,4 @@ class StressTests(unittest.TestCase):
         result = run_example("stress.py", "--seconds", seconds)
         done = "rounds", "strict_exports", "unpickled", "failed_backends", "interrupts"
         assert all(result[name] > 0 for name in (*done, "anyio_requests", "changes"))
+        assert result["checkpoints"] > 0

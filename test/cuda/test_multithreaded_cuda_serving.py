@@ -1,0 +1,214 @@
+# Owner(s): ["module: cuda graphs"]
+"""Recordings grow with the overlap of requests, and not with the number of threads."""
+
+import threading
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import stand_in_cuda
+from cuda_test_utils import needs_cuda, needs_stand_in
+from graphed_programs import graph_memory, UNTIL_REPLAY
+from thread_test_utils import in_thread, ThreadTestCase
+
+import torch
+from torch._dynamo.test_case import run_tests
+
+
+SHARED = "shared a recording"
+shares_main_recordings = unittest.skipIf(
+    torch.__version__ >= "2.13", "a living thread keeps its recordings, as on stock"
+)
+
+
+def captures():
+    return stand_in_cuda.counts().captures
+
+
+class ServingTestCase(ThreadTestCase):
+    def serve(self, **options):
+        """A graphed model that needs no Triton kernel. Returns a call of it."""
+        self.layer = torch.nn.Linear(64, 64, bias=False).cuda()
+        self.x = torch.ones(8, 64, device="cuda")
+        options["triton.cudagraphs"] = True
+        self.model = torch.compile(self.layer, options=options)
+        return torch.no_grad()(lambda: self.model(self.x))
+
+    def warm_up(self, request):
+        for _ in range(UNTIL_REPLAY):
+            request()
+
+    def workers(self, count):
+        pools = [ThreadPoolExecutor(1) for _ in range(count)]
+        for pool in pools:
+            self.addCleanup(pool.shutdown)
+        return [lambda fn, pool=pool: pool.submit(fn).result() for pool in pools]
+
+
+class CudaGraphPoolTests(ServingTestCase):
+    def check_only_replays(self, request, threads):
+        before = stand_in_cuda.counts()
+        for elsewhere in threads:
+            elsewhere(lambda: request().shape)
+        after = stand_in_cuda.counts()
+        made = after.captures - before.captures, after.replays - before.replays
+        self.assertTrue(made == (0, len(threads)), f"not replayed: {made}")
+
+    @shares_main_recordings
+    @needs_stand_in
+    def test_warm_up_on_the_main_thread_serves_any_worker(self):
+        self.warm_up(request := self.serve())
+        self.check_only_replays(request, self.workers(4) * 2 + [in_thread] * 4)
+
+    @shares_main_recordings
+    @needs_stand_in
+    def test_warm_up_without_trees_serves_any_worker(self):
+        self.warm_up(request := self.serve(**{"triton.cudagraph_trees": False}))
+        self.check_only_replays(request, self.workers(2) + [in_thread] * 2)
+        mine = request()
+        self.assertNotEqual(in_thread(request).data_ptr(), mine.data_ptr(), SHARED)
+
+    @needs_stand_in
+    def test_thread_for_each_request_comes_to_replay(self):
+        request = self.serve()
+        self.warm_up(lambda: in_thread(lambda: request().shape))
+        self.check_only_replays(request, [in_thread] * 4)
+
+    @needs_stand_in
+    def test_workers_that_warm_up_in_turn_can_overlap_with_no_capture(self):
+        request, workers = self.serve(), self.workers(2)
+        for worker in workers:
+            worker(lambda: self.warm_up(request))
+        before, results = captures(), [worker(request) for worker in workers]
+        self.assertEqual(captures(), before)
+        self.assertNotEqual(*(x.data_ptr() for x in results), SHARED)
+
+    def check_burst(self, workers):
+        self.warm_up(request := self.serve())
+        quiet = graph_memory()
+        held = [w(lambda: self.warm_up(request) or request()) for w in workers]
+        self.assertEqual(len({x.data_ptr() for x in held}), len(held), msg=SHARED)
+        self.assertGreater(graph_memory(), quiet)
+        return request, quiet
+
+    @needs_cuda()
+    def test_memory_of_ended_workers_comes_back(self):
+        request, quiet = self.check_burst([in_thread] * 3)
+        self.warm_up(lambda: self.warm_up(request))
+        self.assertTrue(graph_memory() <= quiet, "the memory did not come back")
+
+    @shares_main_recordings
+    @needs_cuda()
+    def test_memory_of_a_burst_on_lasting_workers_comes_back(self):
+        request, quiet = self.check_burst(workers := self.workers(3))
+        for worker in workers * 3:
+            worker(lambda: request().shape)
+        self.assertTrue(graph_memory() <= quiet, "the memory did not come back")
+
+    @needs_stand_in
+    def test_bursts_that_keep_coming_stop_recording(self):
+        request = self.serve()
+
+        def waves(count):
+            for _ in range(count):
+                held = [in_thread(request) for _ in range(3)]
+                del held
+                for _ in range(5):
+                    in_thread(lambda: request().shape)
+
+        waves(8)
+        before = captures()
+        waves(4)
+        self.assertTrue(0 < captures() == before, "not replayed")
+
+    @needs_cuda()
+    def test_result_that_only_autograd_holds_is_left_alone(self):
+        self.warm_up(request := self.serve())
+        features, weight = request(), torch.ones(64, device="cuda", requires_grad=True)
+        address, loss = features.data_ptr(), (features * weight).sum()
+        del features
+        written = [in_thread(lambda: request().data_ptr()) for _ in range(UNTIL_REPLAY)]
+        self.assertNotIn(address, written, SHARED)
+        loss.backward()
+
+    @needs_cuda()
+    def test_recording_that_changes_hands_waits_for_the_earlier_stream(self):
+        request, streams = self.serve(), [torch.cuda.Stream(), torch.cuda.Stream()]
+
+        def on(stream):
+            with torch.cuda.stream(stream):
+                return request().data_ptr()
+
+        for _ in range(UNTIL_REPLAY):
+            read = in_thread(lambda: on(streams[0]))
+        wait = torch.cuda.Stream.wait_stream
+        with mock.patch.object(
+            torch.cuda.Stream, "wait_stream", autospec=True, side_effect=wait
+        ) as waits:
+            self.assertEqual(in_thread(lambda: on(streams[1])), read)
+        waits.assert_called_once_with(streams[1], streams[0])
+
+
+class CudaGraphStepTests(ServingTestCase):
+    @needs_cuda()
+    def test_step_marked_by_another_thread_keeps_two_results_apart(self):
+        request, (worker,) = self.serve(), self.workers(1)
+
+        def step():
+            first, second = request(), request()
+            self.assertNotEqual(first.data_ptr(), second.data_ptr())
+
+        for elsewhere in [lambda fn: fn()] * UNTIL_REPLAY + [worker] * UNTIL_REPLAY:
+            torch.compiler.cudagraph_mark_step_begin()
+            elsewhere(step)
+
+    @needs_cuda()
+    def test_pending_backward_survives_other_threads_marks_and_calls(self):
+        self.warm_up(request := self.serve())
+        (server,) = self.workers(1)
+        for _ in range(UNTIL_REPLAY + 1):
+            self.layer.zero_grad()
+            first = self.model(self.x)
+            server(torch.compiler.cudagraph_mark_step_begin)
+            theirs = server(lambda: request().data_ptr())
+            second = self.model(self.x)
+            addresses = {first.data_ptr(), second.data_ptr(), theirs}
+            self.assertEqual(len(addresses), 3, msg=SHARED)
+            (first.sum() + second.sum()).backward()
+            del first, second
+
+    @needs_stand_in
+    def test_forward_in_a_worker_and_backward_here_stop_recording(self):
+        self.serve()
+        (worker,) = self.workers(1)
+
+        def train(elsewhere):
+            for _ in range(UNTIL_REPLAY + 1):
+                self.layer.zero_grad()
+                elsewhere(lambda: self.model(self.x)).sum().backward()
+
+        train(lambda fn: fn())
+        train(worker)
+        before = captures()
+        train(worker)
+        self.assertEqual(captures(), before)
+
+    @needs_cuda()
+    def test_all_recordings_use_one_stream(self):
+        streams, lock = set(), threading.Lock()
+        begin = torch.cuda.CUDAGraph.capture_begin
+
+        def note_stream(graph, *args, **kwargs):
+            with lock:
+                streams.add(torch.cuda.current_stream())
+            begin(graph, *args, **kwargs)
+
+        request = self.serve()
+        with mock.patch.object(torch.cuda.CUDAGraph, "capture_begin", note_stream):
+            for worker in self.workers(3):
+                worker(lambda: self.warm_up(request))
+        self.assertEqual(len(streams), 1)
+
+
+if __name__ == "__main__":
+    run_tests()
