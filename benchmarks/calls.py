@@ -78,14 +78,17 @@ def past_the_limit() -> Iterator[Call]:
         yield call
 
 
-def after_a_checkpoint(fn: Callable[..., object], x: torch.Tensor = X) -> AbstractContextManager[Call]:
+def after_a_checkpoint(
+    fn: Callable[..., object], x: torch.Tensor = X
+) -> AbstractContextManager[Call]:
     """From the first one on, random operators pass through Python."""
     checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
     return warm(fn, x)
 
 
 def attention(q: torch.Tensor) -> object:
-    return torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    """What scaled_dot_product_attention calls on CUDA, with no dropout."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, q, q)
 
 
 @contextmanager

@@ -101,7 +101,13 @@ class Loader:
 
 class Trainer:
     def __init__(
-        self, index: int, model: Drafter, job: Job, loader: Loader, tally: Tally, device: torch.device
+        self,
+        index: int,
+        model: Drafter,
+        job: Job,
+        loader: Loader,
+        tally: Tally,
+        device: torch.device,
     ) -> None:
         self.index, self.job, self.loader = index, job, loader
         self.tally, self.device = tally, device
@@ -157,7 +163,9 @@ class Trainer:
                 self.check(hidden.detach(), (compiled_mask, eager_mask), wanted, loss)
             self.optimizer.step()
 
-    def check(self, hidden: Tensor, masks: tuple[Tensor, ...], wanted: Tensor, loss: Tensor) -> None:
+    def check(
+        self, hidden: Tensor, masks: tuple[Tensor, ...], wanted: Tensor, loss: Tensor
+    ) -> None:
         """Compute the two blocks again with the same masks, with no compiler and no checkpoint."""
         blocks = self.model.mlp, self.model.head
         for block, mask in zip(blocks, masks, strict=True):

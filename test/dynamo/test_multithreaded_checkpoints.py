@@ -255,7 +255,8 @@ class HelperThreadTests(CheckpointTestCase):
             "def drop(x):\n  return torch.dropout(x, 0.5, True)\n"
             "def elsewhere(x):\n  return torch.jit.wait(torch.jit.fork(drop, x))\n"
         )
-        self.check_gradient(plain, lambda x: x * unit.elsewhere(torch.ones(256)))
+        for kind in (*KINDS, nested(reentrant, selective)):
+            self.check_gradient(kind, lambda x: x * unit.elsewhere(torch.ones(256)))
 
 
 class ForkTests(CheckpointTestCase):
@@ -317,7 +318,6 @@ class ForkTests(CheckpointTestCase):
             torch.default_generator.manual_seed(1)
             self.assertEqual(draw(), expected)
         self.assertEqual(torch.default_generator.get_state(), before)
-
 
 
 class CompiledCheckpointTests(CheckpointTestCase):

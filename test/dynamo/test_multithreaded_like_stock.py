@@ -184,7 +184,9 @@ class CheapCallTests(ThreadTestCase):
         self.addCleanup(torch.compiler.set_stance, "default")
         # list() makes both calls from C, so they have no frame above them.
         calls = zip(map(torch.compiler.set_stance, ["force_eager"]), iter(done.set, 0))
-        with mock.patch.object(sys, "unraisablehook", lambda e: (errors.append(e), done.set())):
+        with mock.patch.object(
+            sys, "unraisablehook", lambda e: (errors.append(e), done.set())
+        ):
             _thread.start_new_thread(list, (calls,))
             self.assertTrue(done.wait(TIMEOUT) and not errors)
         self.assertEqual(torch._dynamo.eval_frame._stance.stance, "force_eager")
@@ -295,7 +297,9 @@ class NativeStateTests(ThreadTestCase):
             in_thread(train)
         self.assertEqual(seen, [True])
         # From 2.12, stock's backward() stashes its context for as long as it runs.
-        self.assertEqual({c.args[0] for c in stashes.call_args_list} - {"context"}, set())
+        self.assertEqual(
+            {c.args[0] for c in stashes.call_args_list} - {"context"}, set()
+        )
 
 
 if __name__ == "__main__":

@@ -265,7 +265,9 @@ class ThreadTestCase(torch._dynamo.test_case.TestCase):
             with FakeTensorMode():
                 pass
         if captures := getattr(torch.cuda, "_capture_locks", None):
-            waits = mock.patch.object(captures, "_wait_for", _reporting(captures._wait_for))
+            waits = mock.patch.object(
+                captures, "_wait_for", _reporting(captures._wait_for)
+            )
             waits.start()
             self.addCleanup(waits.stop)
         if lock := getattr(torch.utils, "_compile_lock", None):

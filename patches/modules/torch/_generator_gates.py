@@ -188,7 +188,9 @@ class GatedGenerator:
 
     def __getattr__(self, name: str) -> Any:
         op = READ if name in ("get_state", "clone_state", "initial_seed") else WRITE
-        return functools.partial(self._gate.run, op, getattr(self._gate.generator, name))
+        return functools.partial(
+            self._gate.run, op, getattr(self._gate.generator, name)
+        )
 
 
 def gated(default: Any) -> Any:
@@ -198,7 +200,9 @@ def gated(default: Any) -> Any:
 class Fork(Region):
     """Around code that restores these generators. No other thread sees them change."""
 
-    def __init__(self, indices: Iterable[int | None], hides_draws: bool = False) -> None:
+    def __init__(
+        self, indices: Iterable[int | None], hides_draws: bool = False
+    ) -> None:
         self._gates, self.hides_draws = {*map(gate_of, indices)}, hides_draws
         if self._gates:
             install()
@@ -242,19 +246,14 @@ class Fork(Region):
                 gate.offset = None
 
 
-def _redispatch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return op._handle.redispatch_boxed(*args, **kwargs)
-    except RuntimeError as error:
-        if "Named tensors are currently unsupported" not in str(error):
-            raise
-
-    # A boxed call refuses names. The operators that take them all write in place.
-    def unnamed(x: Any) -> Any:
-        return x.rename(None) if isinstance(x, torch.Tensor) else x
-
-    kwargs = {key: unnamed(value) for key, value in kwargs.items()}
-    return op._handle.redispatch_boxed(*map(unnamed, args), **kwargs)
+def _may_draw_for_anybody(caller: object) -> bool:
+    """
+    Nothing tells whom an extension's own thread works for, nor one of torch.jit.fork's,
+    which runs Python only for a dispatch mode. They get the state that is loaded.
+    """
+    if caller is None or not current_regions.open_scopes:
+        return caller is None
+    return bool(torch._C._get_thread_name() == "PTThreadPool")
 
 
 def _cuda_index(args: Iterable[Any]) -> int:
@@ -267,7 +266,7 @@ def _kernel(op: Any) -> Callable[..., Any]:
     names = [argument.name for argument in op._schema.arguments]
     switch = "dropout_p" if "dropout_p" in names else "generator"
     position = names.index(switch) if switch in names else len(names)
-    call, routes = functools.partial(_redispatch, op), {}
+    call, routes = op._handle.redispatch_boxed, {}
 
     def route(keys: Any) -> tuple[Any, bool, bool]:
         # Under the Python dispatcher, as in a compile, higher keys are still there.
@@ -280,11 +279,9 @@ def _kernel(op: Any) -> Callable[..., Any]:
         if (bits := keys.raw_repr()) not in routes:
             routes[bits] = route(keys)
         rest, on_cpu, on_cuda = routes[bits]
-        given = args[position] if position < len(args) else kwargs.get(switch)
+        given: Any = args[position] if position < len(args) else kwargs.get(switch)
         draws = (on_cpu or on_cuda) and (given or switch == "generator")
-        # A thread that runs no Python, as in torch.jit.fork, may be drawing for anybody.
-        # It gets the state that is loaded.
-        if draws and sys._getframe().f_back:
+        if draws and not _may_draw_for_anybody(sys._getframe().f_back):
             gate = gate_of(_cuda_index((*args, *kwargs.values())) if on_cuda else -1)
             # Not `is`: the dispatcher wraps a generator anew.
             if not hasattr(given, "_cdata") or given._cdata == gate.generator._cdata:

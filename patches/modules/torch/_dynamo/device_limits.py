@@ -71,7 +71,9 @@ class _History:
         found = _find_devices(frame, self.sources)
         known = {found.get(name) for name in self.telling_sources}
         by_device = {found[name]: name for name in sorted(found, key=len, reverse=True)}
-        new = {name: self.sources[name] for d, name in by_device.items() if d not in known}
+        new = {
+            name: self.sources[name] for d, name in by_device.items() if d not in known
+        }
         self.telling_sources = {**self.telling_sources, **new}
         return _not_cpu(found)
 
@@ -183,7 +185,9 @@ def limit_only_these_devices(frame: Any, frame_state: Any, result: Any) -> Any:
     run_only = torch._C._dynamo.eval_frame._FrameAction.RUN_ONLY
     if history is not None and result.frame_exec_strategy.cur_action == run_only:
         devices = history.note_telling_sources(frame)
-        other_compiles = [c for c in history.compiles if c.devices not in (devices, frozenset())]
+        other_compiles = [
+            c for c in history.compiles if c.devices not in (devices, frozenset())
+        ]
         if other_compiles or _others_are_in_use(devices):
             result.apply_to_code = False
             history.stopped[history.stop_key(frame)] = dataclasses.replace(result)

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch._locks import process_lock
-from torch._scoped_state import skip_this_module_in_dynamo, ScopedVar
+from torch._scoped_state import ScopedVar, skip_this_module_in_dynamo
 from torch.utils._forwarded_globals import ModuleWithProperties
 
 
@@ -70,10 +70,10 @@ def _get_gauss_next(generator: random.Random) -> Any:
 def _set_gauss_next(generator: random.Random, value: Any) -> None:
     # seed() and setstate() replace whichever state is loaded, and both come here. The
     # new state is the caller's, and the other side goes on from the one that was saved.
-    with _lock:
-        if generator is _generator and _states[1:]:
-            _states[0] = _is_compile.get()
-        vars(generator)["gauss_next"] = value
+    # No lock: a forked child seeds before any lock of another thread's has been reset.
+    if generator is _generator and _states[1:]:
+        _states[:1] = [_is_compile.get()]
+    vars(generator)["gauss_next"] = value
 
 
 class _WatchedModule(ModuleWithProperties):
@@ -85,6 +85,11 @@ for _name, _value in vars(random).items():
     if getattr(_value, "__self__", None) is _generator:
         setattr(_WatchedModule, _name, _watched(_name))
 _module_class = type(random)
+
+
+def unwatched(value: object) -> object:
+    """The random module's class as it is after the compile, or any other value as it is."""
+    return _module_class if value is _WatchedModule else value
 
 
 def _watch(on: bool) -> None:

@@ -93,7 +93,9 @@ def compile_once(callback: Any, frame: Any, frame_state: Any) -> Any:
     """Call callback._convert under the compile lock, unless the cache has the code."""
     drop_stale_key()
     if has_key():
-        if found := find_cached(callback, frame, _passes_inside_a_compile, lasting=True):
+        if found := find_cached(
+            callback, frame, _passes_inside_a_compile, lasting=True
+        ):
             return found
     # If one of these matches after the wait, it was a replaced function that failed it.
     failed = [e.code for e in entries_of(frame.f_code) if depths_replacing_functions]

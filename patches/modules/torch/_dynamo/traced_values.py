@@ -29,6 +29,7 @@ import torch
 
 from .code_context import code_context
 from .compile_attempts import compile_again
+from .python_random import unwatched
 from .static_reads import read_statically
 from .value_notes import is_constant, Note, READS, same_constant
 
@@ -65,7 +66,8 @@ class TracedValues:
         return {"L": self.output.local_scope, "G": self.output.global_scope}
 
     def read(self, name: str) -> Any:
-        return eval(name, self._scope(), torch._dynamo.guards._get_closure_vars())
+        names = torch._dynamo.guards._get_closure_vars()
+        return unwatched(eval(name, self._scope(), names))
 
     def note_own_writes(self) -> None:
         """Tracing has run the program's code for real, and that may have changed them."""
@@ -106,7 +108,7 @@ class TracedValueCheck:
         self.traced: Any = output.traced_values if is_traced else None
         self.checked: list[tuple[str, Note, str, str]] = []
         self.saw_change = False
-        if is_traced:
+        if self.traced:
             self.traced.begin_guards()
 
     def create(self, guard: Any, builder: Any) -> None:
@@ -121,11 +123,15 @@ class TracedValueCheck:
         if not note.differs(value, kind, member):
             guard.create(builder)
             # Unless the builder keeps what it reads, the guard may have seen another.
-            if hasattr(source, "get_value") or not note.differs(_get(source, builder), kind, member):
+            if hasattr(source, "get_value") or not note.differs(
+                _get(source, builder), kind, member
+            ):
                 return
             self._after_change(name, kind, member, builder, lambda: None, can_pin=False)
         else:
-            self._after_change(name, kind, member, builder, lambda: guard.create(builder))
+            self._after_change(
+                name, kind, member, builder, lambda: guard.create(builder)
+            )
 
     def _after_change(
         self,

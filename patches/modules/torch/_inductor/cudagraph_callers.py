@@ -68,7 +68,9 @@ def current_caller() -> Caller:
     return of_forward or _caller_of_backward.inherited() or local.caller
 
 
-def call_for(caller: Caller, fn: Callable[[Any], Any], inputs: Any, is_backward: bool) -> Any:
+def call_for(
+    caller: Caller, fn: Callable[[Any], Any], inputs: Any, is_backward: bool
+) -> Any:
     """For autograd's threads."""
     if not is_backward:  # A hook's compiled call begins a generation of its caller's.
         caller.latest_call.update(vars(latest_call))
@@ -84,4 +86,6 @@ def _note_forward(node: Any) -> None:
 
 
 forward_listeners.append(_note_forward)
-scope_additions.append(lambda scopes: [{_caller_of_backward: current_caller()}, *scopes])
+scope_additions.append(
+    lambda scopes: [{_caller_of_backward: current_caller()}, *scopes]
+)

@@ -67,18 +67,25 @@ class Pool:
             slot.is_shared = _CAN_SHARE
         else:
             self._prepare_to_grow()
-            is_shared = _CAN_SHARE and (caller.is_main or (is_inference and bool(offered)))
+            is_shared = _CAN_SHARE and (
+                caller.is_main or (is_inference and bool(offered))
+            )
             self.slots.append(slot := Slot(self, caller, is_shared))
         slot.is_surplus = slot.is_shared and bool(self._shared_before(slot))
         caller.slots[self.device], self.next_trim = slot, 0
         return slot
 
     def _prepare_to_grow(self) -> None:
-        abandoned = [slot for slot in self.slots if slot.holder and slot.holder.has_ended]
+        abandoned = [
+            slot for slot in self.slots if slot.holder and slot.holder.has_ended
+        ]
         for slot in abandoned[_MOST_ABANDONED:]:
             slot.try_close()
         if self.has_trimmed:
-            self.patience, self.has_trimmed = min(4 * self.patience, _MOST_PATIENCE), False
+            self.patience, self.has_trimmed = (
+                min(4 * self.patience, _MOST_PATIENCE),
+                False,
+            )
 
     def _shared_before(self, slot: Slot) -> list[Slot]:
         earlier = itertools.takewhile(lambda other: other is not slot, self.slots)
@@ -103,7 +110,9 @@ class Pool:
             others = self._shared_before(slot)
         else:
             return False
-        return all(any(key in s.recordings for s in others) for key in [*slot.recordings])
+        return all(
+            any(key in s.recordings for s in others) for key in [*slot.recordings]
+        )
 
     def trim(self) -> None:
         self.next_trim = sys.maxsize
@@ -111,9 +120,14 @@ class Pool:
             if not self._is_unnecessary(slot):
                 continue
             # Freeing graphs is not safe during a capture.
-            if self.calls - slot.last_call > self.patience and not is_capture_lock_held():
+            if (
+                self.calls - slot.last_call > self.patience
+                and not is_capture_lock_held()
+            ):
                 is_free = slot.is_free()
-                if (is_free or not slot.holder or slot.holder.has_ended) and slot.try_close():
+                if (
+                    is_free or not slot.holder or slot.holder.has_ended
+                ) and slot.try_close():
                     self.has_trimmed |= is_free
                     continue
                 slot.last_call = self.calls
@@ -172,7 +186,11 @@ def pooled(
         if is_backward or running_backwards:
             if (owner := current_caller()) is not caller:
                 return call_for(owner, weak_call(), inputs, is_backward)  # type: ignore[arg-type]
-        if marks and not caller.marked_step and (marks.mark_step_counter or caller.followed_step):
+        if (
+            marks
+            and not caller.marked_step
+            and (marks.mark_step_counter or caller.followed_step)
+        ):
             caller.follow_marks(marks.mark_step_counter)
         slot = caller.slots.get(device)
         while True:
@@ -187,10 +205,14 @@ def pooled(
                     if slot.holder is not caller:
                         continue
                     if (recorded := slot.recordings.get(key)) is None:
-                        recorded = slot.recordings[weakref.ref(run, slot.recordings.pop)] = {}
+                        recorded = slot.recordings[
+                            weakref.ref(run, slot.recordings.pop)
+                        ] = {}
                         slot.has_trained |= not is_inference
                         pool.next_trim = 0
-                    if (stream := current_stream(device)) != slot.stream or slot.follows_another:
+                    if (
+                        stream := current_stream(device)
+                    ) != slot.stream or slot.follows_another:
                         slot.use_stream(stream)
                     if len(slots) > 1:
                         slot.last_call = pool.calls = pool.calls + 1
@@ -203,11 +225,15 @@ def pooled(
                     with process_lock(__name__):
                         slot.try_close()
 
-    weak_call = weakref.ref(call)  # A cycle would keep the recordings after their function.
+    weak_call = weakref.ref(
+        call
+    )  # A cycle would keep the recordings after their function.
     return call
 
 
-def pooled_without_trees(run: Callable[..., Any], **options: Any) -> Callable[[Any], Any]:
+def pooled_without_trees(
+    run: Callable[..., Any], **options: Any
+) -> Callable[[Any], Any]:
     """Such a recording returns the same tensors each time, so their references are counted."""
 
     def run_and_count(inputs: Any, recorded: dict[str, Any]) -> Any:

@@ -50,8 +50,12 @@ class Slot:
         from torch._inductor.cudagraph_trees import TreeManagerContainer
 
         self.pool, self.container = pool, TreeManagerContainer(pool.device)
-        self.holder = holder  # The caller that used it last, or None once it is to close.
-        self.is_shared = is_shared  # Whether it can be taken from a thread that lives on.
+        self.holder = (
+            holder  # The caller that used it last, or None once it is to close.
+        )
+        self.is_shared = (
+            is_shared  # Whether it can be taken from a thread that lives on.
+        )
         self.is_surplus = False  # Whether its holder should look for an earlier one.
         self.has_trained = self.has_changed_hands = False
         self.running = threading.RLock()

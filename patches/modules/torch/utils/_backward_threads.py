@@ -53,7 +53,9 @@ _uncompiled: set[weakref.ref[Any]] = set()
 def _start_nodes(tensors_or_edges: Iterable[Any]) -> list[Any]:
     """The node of each. A leaf tensor stands for its own AccumulateGrad."""
     with torch._C.DisableTorchFunction():
-        return [(x.grad_fn or x) if torch.is_tensor(x) else x[0] for x in tensors_or_edges]
+        return [
+            (x.grad_fn or x) if torch.is_tensor(x) else x[0] for x in tensors_or_edges
+        ]
 
 
 def _id(node: Any) -> int:
@@ -154,7 +156,9 @@ def _run(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> An
         if torch.cuda.is_initialized() or _any_on_a_device(outputs):
             with torch.autograd.set_multithreading_enabled(False):
                 return _run_in_scopes(run, outputs, *args, **kwargs)
-    elif _uncompiled and is_compile_lock_held() and torch._C._is_multithreading_enabled():
+    elif (
+        _uncompiled and is_compile_lock_held() and torch._C._is_multithreading_enabled()
+    ):
         if _will_compile(outputs, args[3] if args[3:] else kwargs.get("inputs")):
             wait_for_running_compile()
     return _run_in_scopes(run, outputs, *args, **kwargs)

@@ -145,9 +145,14 @@ class Recomputation(_Checkpointed):
         self._ended: Any = None
         # Outside of a backward pass no gradient depends on it, so nobody need repeat.
         if forward.outside and torch._C._current_graph_task_id() != -1:
-            self._outside = {draw: [*notes] for draw, notes in [*forward.outside.items()]}
+            self._outside = {
+                draw: [*notes] for draw, notes in [*forward.outside.items()]
+            }
             self._ended = threading.Event()
-            self._ident, self._native_id = threading.get_ident(), threading.get_native_id()
+            self._ident, self._native_id = (
+                threading.get_ident(),
+                threading.get_native_id(),
+            )
 
     def _jump(self, gate: Gate, state: Any) -> None:
         gate.generator.set_state(state)
@@ -180,7 +185,10 @@ class Recomputation(_Checkpointed):
                 _known_helpers.discard(thread)
                 return False
             if not _compile_waits.is_compiling_or_waiting(self._ident):
-                used, waited = _processor_seconds(self._native_id) - before, waited + seconds
+                used, waited = (
+                    _processor_seconds(self._native_id) - before,
+                    waited + seconds,
+                )
                 if used < _IDLE_SHARE * seconds or waited >= _LONGEST_SECONDS:
                     _known_helpers.add(thread)
                     return True
@@ -290,5 +298,7 @@ def one_call_at_a_time(has_generators: object) -> Callable[..., Any]:
 
 def must_save_generators(forward: int, next_backward: int) -> bool:
     """Another thread's backward may come first, but a capture cannot read the state."""
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    is_capturing = (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
     return forward != next_backward or not is_capturing

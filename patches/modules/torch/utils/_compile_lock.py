@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from typing_extensions import ParamSpec
 
 from torch._locks import process_lock
-from torch._scoped_state import Scope, skip_this_module_in_dynamo, open_scope, ScopedVar
+from torch._scoped_state import open_scope, Scope, ScopedVar, skip_this_module_in_dynamo
 from torch.utils._compile_waits import holders, wait_for
 
 

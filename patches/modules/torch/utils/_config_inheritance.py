@@ -98,7 +98,9 @@ class OverrideInForce(ModuleType):
         value = shared.own.get()
         if _THREADS_INHERIT and (made := shared.assigned.get()) and made.value is value:
             pass  # The copy that a thread got at its start, which may be out of date.
-        elif value is not shared.default or not (shared.open_scopes or shared.assignments):
+        elif value is not shared.default or not (
+            shared.open_scopes or shared.assignments
+        ):
             return value
         return value if _is_main_thread() else shared.for_other_thread()
 

@@ -164,7 +164,11 @@ def _start(start: Callable[..., None]) -> Callable[..., None]:
 def _queue(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, future: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
         # From Python 3.14 the function comes in a tuple with its arguments.
-        fn = (_PropagatedCall(fn[0]), *fn[1:]) if type(fn) is tuple else _PropagatedCall(fn)
+        fn = (
+            (_PropagatedCall(fn[0]), *fn[1:])
+            if type(fn) is tuple
+            else _PropagatedCall(fn)
+        )
         init(self, future, fn, *args, **kwargs)
 
     return __init__

@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from torch._scoped_state import skip_this_module_in_dynamo, ScopedVar
+from torch._scoped_state import ScopedVar, skip_this_module_in_dynamo
 from torch.utils._forwarded_globals import add_property, forward_global
 
 

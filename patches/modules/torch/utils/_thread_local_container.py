@@ -32,7 +32,9 @@ class ThreadLocalContainer:
 
     def _own(self) -> Any:
         # Autograd's threads outlive a backward pass, so its caller's comes first.
-        inherited = self._for_backward.inherited() if self._for_backward.open_scopes else None
+        inherited = (
+            self._for_backward.inherited() if self._for_backward.open_scopes else None
+        )
         return getattr(self._local, "own", None) if inherited is None else inherited
 
     def _to_read(self) -> Any:
