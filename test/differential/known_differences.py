@@ -29,6 +29,9 @@ KNOWN = {
             "On 2.16, generation is a property, so that saved artifacts begin their "
             "own thread's."
         ),
+        r"[^:]*refine_names.*: .* on stock, .*Named tensors are currently unsupported": (
+            "After the first fork, random operators pass through Python, which refuses names."
+        ),
         r"aot_compile of reads_config, saved on full and loaded on stock: ": (
             "On 2.16, its guards on globals name an attribute that stock lacks."
         ),

@@ -56,7 +56,7 @@ class CountTests(unittest.TestCase):
                 "run",
                 "--venv",
                 STOCK,
-                "--tier",
+                "--tier" if tier == "minimal" else "--up-to",
                 tier,
                 "--",
             )
@@ -69,12 +69,20 @@ class CountTests(unittest.TestCase):
     def test_drafter_on_stock(self):
         # Enough steps that one thread is still training while the next compiles.
         drafter = "examples/drafter.py --device=cpu --steps=100"
-        self.check("stock", drafter, "errors", "mismatches")
+        self.check("stock", drafter, "errors", "wrong_gradients")
 
-    def test_drafter_without_private_generators_and_limits_per_device(self):
+    def test_drafter_without_private_checkpoints(self):
+        drafter = "examples/drafter.py --no-serial-run --steps=200"
+        before = "duplicate-backward"  # The fix before checkpoint-generators.
+        counts = "wrong_gradients", "repeated_masks", "repeated_batches"
+        self.check(before, f"{drafter} --device=cpu", *counts)
+        on_gpus = f"{drafter} --device=cuda --backend=inductor"
+        self.check(before, on_gpus, "repeated_batches")
+        self.check(before, f"{on_gpus} --share-device", "repeated_masks")
+
+    def test_drafter_without_limits_per_device(self):
         drafter = "examples/drafter.py --device=sim --no-serial-run"
-        counts = "repeated_masks", "uncompiled_calls"
-        self.check("minimal", drafter, *counts, prelude=TIGHT_LIMIT)
+        self.check("minimal", drafter, "uncompiled_calls", prelude=TIGHT_LIMIT)
 
     def test_drafter_without_shared_compiles(self):
         self.check("minimal", "examples/drafter.py --device=cpu", "extra_graphs")
@@ -82,8 +90,7 @@ class CountTests(unittest.TestCase):
     def test_drafter_on_stand_in_gpus(self):
         drafter = "examples/drafter.py --device=cuda --backend=inductor --no-serial-run"
         # On stock, the FX error can end so many calls that the limit is not reached.
-        counts = "repeated_masks", "uncompiled_calls"
-        self.check("minimal", drafter, *counts, prelude=TIGHT_LIMIT)
+        self.check("minimal", drafter, "uncompiled_calls", prelude=TIGHT_LIMIT)
 
     @has_fx_error
     @needs_transformers
