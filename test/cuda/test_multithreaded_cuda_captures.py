@@ -104,6 +104,15 @@ class CudaCaptureTests(ThreadTestCase):
         got = [in_thread(lambda i=i: copy_through_a_graph(i)) for i in range(2)]
         self.assertTrue(got == [7, 7], "the replay did nothing")
 
+    @needs_cuda(2)
+    def test_worker_that_sets_no_device_captures_on_the_only_one_in_use(self):
+        torch.cuda.set_device(1)
+        source, target = ones(), ones()
+        captured(source.neg)
+        replay = in_thread(lambda: captured(lambda: target.copy_(source)))
+        source.fill_(7)
+        self.assertEqual(replay()[0].item(), 7)
+
     @needs_stand_in
     def test_replay_stays_out_of_a_capture_on_the_stream_that_drew_last(self):
         x, stream = ones(), torch.cuda.Stream()

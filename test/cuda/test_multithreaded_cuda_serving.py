@@ -83,6 +83,15 @@ class CudaGraphPoolTests(ServingTestCase):
         self.assertEqual(captures(), before)
         self.assertNotEqual(*(x.data_ptr() for x in results), SHARED)
 
+    @shares_main_recordings
+    @needs_stand_in
+    def test_cudnn_benchmark_leaves_recorded_functions_replayed(self):
+        torch._C._set_cudnn_benchmark(True)  # The test has a process of its own.
+        self.warm_up(request := self.serve())
+        with torch.no_grad():
+            torch.compile(lambda x: x @ x.T, mode="reduce-overhead")(self.x)
+        self.check_only_replays(request, [in_thread] * 3)
+
     def check_burst(self, workers):
         self.warm_up(request := self.serve())
         quiet = graph_memory()
@@ -192,6 +201,35 @@ class CudaGraphStepTests(ServingTestCase):
         before = captures()
         train(worker)
         self.assertEqual(captures(), before)
+
+    @needs_stand_in
+    def test_forwards_in_ended_threads_stop_recording(self):
+        self.serve()
+
+        def train():
+            for _ in range(UNTIL_REPLAY + 1):
+                self.layer.zero_grad()
+                results = [in_thread(lambda: self.model(self.x)) for _ in range(4)]
+                sum(map(torch.sum, results)).backward()
+                del results
+
+        train()
+        before = captures()
+        train()
+        self.assertEqual(captures(), before)
+
+    @needs_stand_in
+    def test_kept_evaluation_leaves_the_trainer_its_recordings(self):
+        self.warm_up(request := self.serve())
+
+        def train():
+            self.model(self.x).sum().backward()
+            self.layer.zero_grad()
+
+        self.warm_up(train)
+        kept, before = self.workers(1)[0](request), captures()
+        self.warm_up(train)
+        self.assertEqual((captures(), len(kept)), (before, 8))
 
     @needs_cuda()
     def test_all_recordings_use_one_stream(self):

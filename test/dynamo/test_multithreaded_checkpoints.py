@@ -170,6 +170,27 @@ class CheckpointDrawTests(CheckpointTestCase):
     def test_loader_that_draws_in_both_passes_gets_new_numbers(self):
         self.check_thread_that_draws_in_both_passes(lambda: None)
 
+    def test_loader_that_proved_unrelated_does_not_wait_again(self):
+        steps, theirs, loaders = [Gate() for _ in range(4)], [], []
+
+        def load():
+            for step in steps:
+                step.hold()
+                theirs.append(draw())
+
+        def block(x):
+            with reporting_waits_for_recomputations():
+                next(step for step in steps if not step.is_open()).open()
+                loaders[0].settle()
+            return dropout(x)
+
+        loaders.append(self.start(load, steps[0]))
+        self.check_gradient(plain, block)
+        loaders[0].settle()
+        self.check_gradient(plain, block)
+        self.assertEqual(len(theirs), 4, msg="it waited again")
+        self.check_distinct(theirs)
+
     def test_slow_recomputation_does_not_make_the_loader_its_helper(self):
         def compute():
             # Longer than a recomputation may stand still.
@@ -188,9 +209,9 @@ def reporting_waits_for_recomputations():
         return
     wait, gate = module.Recomputation._stands_still, Gate()
 
-    def reporting(self):
+    def reporting(self, draw):
         gate.hold()
-        return wait(self)
+        return wait(self, draw)
 
     with mock.patch.object(module.Recomputation, "_stands_still", reporting):
         yield
@@ -212,7 +233,7 @@ class HelperThreadTests(CheckpointTestCase):
         self.check_helper(in_pool)
         self.check_helper(in_started_thread)
 
-    def older_worker(self):
+    def older_worker(self, **options):
         """Its jobs go through a plain list, so nothing tells whose they are."""
         jobs, ready = [], threading.Semaphore(0)
 
@@ -228,12 +249,48 @@ class HelperThreadTests(CheckpointTestCase):
             wait(done)
             return results[0]
 
-        self.addCleanup(Worker(serve).result)
+        self.addCleanup(Worker(serve, **options).result)
         self.addCleanup(ready.release)
         return ask
 
     def test_older_worker_behind_a_queue(self):
         self.check_helper(self.older_worker())
+
+    def test_worker_that_the_forward_starts(self):
+        for kind in plain, reentrant:
+            workers = []
+
+            def elsewhere(fn):
+                workers[:] = workers or [self.older_worker(unrelated=False)]  # noqa: B023
+                return workers[0](fn)  # noqa: B023
+
+            self.check_helper(elsewhere, [kind])
+
+    def test_worker_that_seeds_itself_keeps_its_seed(self):
+        ask, seeds, drawn = self.older_worker(), iter(range(2)), []
+
+        def block(x):
+            drawn.append(ask(lambda: (torch.manual_seed(next(seeds)), draw())[1]))
+            return x.sin()
+
+        plain(block, torch.ones(2, requires_grad=True)).sum().backward()
+        torch.manual_seed(1)
+        self.assertEqual(drawn[1], draw())
+
+    def test_seeded_forks_may_run_in_another_order(self):
+        def seeded_mask(seed):
+            with fork():
+                torch.manual_seed(seed)
+                return dropout(torch.ones(256))
+
+        def block(x):
+            is_forward = torch._C._current_graph_task_id() == -1
+            if is_forward:
+                in_thread(draw)
+            masks = {s: seeded_mask(s) for s in ((1, 2) if is_forward else (2, 1))}
+            return x * (masks[1] + 2 * masks[2])
+
+        self.check_gradient(plain, block)
 
     def test_older_worker_that_is_polled(self):
         def poll(done):

@@ -26,18 +26,22 @@ import functools
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._locks import process_lock
+from torch._locks import native_process_lock, process_lock
 from torch._scoped_state import open_scope, Scope, ScopedVar, skip_this_module_in_dynamo
 
 
 skip_this_module_in_dynamo()
 
-# What a call does at a gate, unless it draws. A draw is described by its operator.
+# What a call does at a gate, unless it draws. A draw gives its operator instead.
 READ, WRITE = "read", "write"
+
+# A draw's gate, its operator, and the shape of its first tensor.
+Draw = tuple["Gate", object, object]
 
 # On CUDA these draw from the default generator, and take no other.
 _WITHOUT_GENERATOR = re.compile(
@@ -63,6 +67,7 @@ class Region:
     def __init__(self) -> None:
         self.outer = current_regions.get()
         self.states: dict[Gate, Any] = {}  # A fork's, for when they are not loaded.
+        self.seeded: set[Gate] = set()  # Those of a fork that its code has seeded.
         self.passes = {gate: gate.passes for gate in [*gates.values()]}
 
     def __enter__(self) -> Any:
@@ -79,7 +84,7 @@ class Region:
         """Whether the gate has counted a pass that was not made inside this region."""
         return self.passes.get(gate, 0) != gate.passes
 
-    def before_draw(self, gate: Gate, op: object) -> None:
+    def before_draw(self, draw: Draw) -> None:
         """Called for a draw inside the region, while its state is loaded."""
 
 
@@ -91,11 +96,13 @@ class Gate:
         self.is_cuda = index >= 0
         cuda = torch.cuda.default_generators
         self.generator: Any = cuda[index] if self.is_cuda else torch.default_generator
-        self.lock = process_lock((__name__, index))
+        self.lock = native_process_lock((__name__, index))
         self.loaded = _program  # Whose state the generator has.
         self.passes = 0
         # Where the last pass left a CUDA generator. An extension moves it unannounced.
         self.offset: int | None = None
+        # The thread that has set the program's state, until another draws from that.
+        self.seeder: int | None = None
 
     def is_capturing(self) -> bool:
         """During the capture of a CUDA graph, draws are recorded and not made."""
@@ -115,13 +122,18 @@ class Gate:
             with self.lock:
                 if not current_regions.open_scopes and self.loaded is _program:
                     self.passes, self.offset = self.passes + 1, None
+                    if self.seeder and self.seeder != threading.get_ident():
+                        self.seeder = None
                     return fn(*args, **kwargs)
         if self.is_capturing():
             return fn(*args, **kwargs)
         regions, draw, helped = current_regions.get(), None, None
         if op is not READ and op is not WRITE:
             draw = self, op, _shape(args)
-            for watcher in watchers[::-1]:
+            # What a thread draws from a seed of its own is the same every time.
+            for watcher in (
+                () if self.seeder == threading.get_ident() else watchers[::-1]
+            ):
                 if watcher.is_helped_by(draw, regions):
                     regions, helped = (watcher, *watcher.outer), watcher
                     break
@@ -147,14 +159,22 @@ class Gate:
             self.generator.set_state(owner.states[self])
             self.loaded = owner
 
-    def _announce(self, draw: Any, regions: tuple[Region, ...], helped: Any) -> None:
+    def _announce(self, draw: Draw, regions: tuple[Region, ...], helped: Any) -> None:
         if helped:
             helped.before_helpers_draw(draw)
         else:
-            depth = next((i + 1 for i, r in enumerate(regions) if r.hides_draws), None)
+            counting = []
+            for region in regions:
+                if self in region.seeded:  # It gives the same numbers again by itself.
+                    break
+                counting.append(region)
+                if region.hides_draws:
+                    break
             # From the outside in, as a recomputation may move the generator.
-            for region in reversed(regions[:depth]):
-                region.before_draw(self, draw[1])
+            for region in reversed(counting):
+                region.before_draw(draw)
+        if self.loaded is _program and self.seeder != threading.get_ident():
+            self.seeder = None
         for watcher in watchers[:]:
             if helped or watcher not in regions:
                 watcher.before_outside_draw(draw, () if helped else regions)
@@ -187,10 +207,16 @@ class GatedGenerator:
         self._gate = gate_of(default.device.index)
 
     def __getattr__(self, name: str) -> Any:
-        op = READ if name in ("get_state", "clone_state", "initial_seed") else WRITE
-        return functools.partial(
-            self._gate.run, op, getattr(self._gate.generator, name)
-        )
+        gate, is_read = self._gate, name in ("get_state", "clone_state", "initial_seed")
+
+        def call(*args: Any) -> Any:
+            if not is_read and gate.loaded is _program:
+                gate.seeder = threading.get_ident()
+            elif name == "manual_seed":
+                gate.loaded.seeded.add(gate)
+            return getattr(gate.generator, name)(*args)
+
+        return functools.partial(gate.run, READ if is_read else WRITE, call)
 
 
 def gated(default: Any) -> Any:

@@ -3,6 +3,7 @@ Locks that survive a fork. None is made at import: gevent and eventlet may repla
 threading module later, and a lock from before that lets every greenlet in at once.
 """
 
+import _thread
 import os
 import threading
 from typing import Any
@@ -18,6 +19,14 @@ _locks: dict[object, Any] = {}
 def process_lock(name: object) -> Any:
     """The process's one RLock of this name."""
     return _locks.get(name) or _locks.setdefault(name, threading.RLock())
+
+
+def native_process_lock(name: object) -> Any:
+    """
+    The same, for code that never yields to another greenlet while it holds the lock.
+    gevent's own loses wake-ups when the workers of its thread pool contend for it.
+    """
+    return _locks.get(name) or _locks.setdefault(name, _thread.RLock())
 
 
 def _forget_other_threads() -> None:

@@ -63,7 +63,13 @@ class Pool:
                 or (slot.is_shared and (has_shared or key in slot.recordings))
             )
         ]
-        if slot := next((slot for slot in offered if slot.try_take(caller)), None):
+        # A result that is kept would make a trainer record all of its graphs again.
+        suitable = (
+            slot
+            for slot in offered
+            if slot.holder.has_ended or not (is_inference and slot.is_training())
+        )
+        if slot := next((slot for slot in suitable if slot.try_take(caller)), None):
             slot.is_shared = _CAN_SHARE
         else:
             self._prepare_to_grow()
@@ -79,6 +85,7 @@ class Pool:
         abandoned = [
             slot for slot in self.slots if slot.holder and slot.holder.has_ended
         ]
+        abandoned = [slot for slot in abandoned if not slot.awaits_backward()]
         for slot in abandoned[_MOST_ABANDONED:]:
             slot.try_close()
         if self.has_trimmed:
@@ -98,7 +105,7 @@ class Pool:
         earlier = [slot for slot in earlier if key in slot.recordings]
         if earlier and not own.has_trained and own.is_free():
             for slot in earlier:
-                if slot.try_take(caller):
+                if not slot.is_training() and slot.try_take(caller):
                     caller.slots[self.device], self.next_trim = slot, 0
                     return slot
         return own
@@ -125,9 +132,9 @@ class Pool:
                 and not is_capture_lock_held()
             ):
                 is_free = slot.is_free()
-                if (
-                    is_free or not slot.holder or slot.holder.has_ended
-                ) and slot.try_close():
+                has_ended = not slot.holder or slot.holder.has_ended
+                is_abandoned = has_ended and not slot.awaits_backward()
+                if (is_free or is_abandoned) and slot.try_close():
                     self.has_trimmed |= is_free
                     continue
                 slot.last_call = self.calls
@@ -179,7 +186,7 @@ def pooled(
     pool = _pool(device)
     slots = pool.slots
     is_cuda = torch.cuda.is_initialized()
-    current_stream = torch._C._cuda_getCurrentStream if is_cuda else bool
+    current_stream = torch._C._cuda_getCurrentRawStream if is_cuda else bool
 
     def call(inputs: Any) -> Any:
         caller = local.caller
@@ -210,10 +217,9 @@ def pooled(
                         ] = {}
                         slot.has_trained |= not is_inference
                         pool.next_trim = 0
-                    if (
-                        stream := current_stream(device)
-                    ) != slot.stream or slot.follows_another:
-                        slot.use_stream(stream)
+                    stream = current_stream(device)
+                    if stream != slot.stream_handle or slot.follows_another:
+                        slot.use_current_stream(stream)
                     if len(slots) > 1:
                         slot.last_call = pool.calls = pool.calls + 1
                         if pool.calls >= pool.next_trim:
@@ -238,11 +244,12 @@ def pooled_without_trees(
 
     def run_and_count(inputs: Any, recorded: dict[str, Any]) -> Any:
         if "outputs" in recorded:
-            return run(inputs, recorded)
+            # A new list refers to them before the slot is released.
+            return [*run(inputs, recorded)]
         with excluding_captures(options["device_index"]):
             outputs = run(inputs, recorded)
         recorded.update(references=references(outputs), outputs=outputs)
-        return outputs
+        return [*outputs]
 
     return pooled(run_and_count, options)
 

@@ -45,6 +45,15 @@ def _tree_has_live_outputs(manager: Any) -> bool:
     return any(manager.current_node.path_live_weakrefs())
 
 
+def _forget_unrecorded_warm_ups(manager: Any) -> None:
+    nodes = [*manager.get_roots()]
+    for node in nodes:
+        nodes += (child for children in node.children.values() for child in children)
+    recorded = {node.wrapped_function.id for node in nodes}
+    for function in {*manager.warmed_up_functions} - recorded:
+        manager.warmed_up_functions.discard(function)
+
+
 class Slot:
     def __init__(self, pool: Any, holder: Any, is_shared: bool) -> None:
         from torch._inductor.cudagraph_trees import TreeManagerContainer
@@ -64,6 +73,7 @@ class Slot:
         self.recordings: dict[Any, dict[Any, Any]] = {}
         # The stream of the latest call, and whether that call was another caller's.
         self.stream: Any = None
+        self.stream_handle: int | None = None  # The same, and quicker to compare.
         self.follows_another = False
 
     def has_live_outputs(self) -> bool:
@@ -73,6 +83,15 @@ class Slot:
                 if references(recorded["outputs"]) != recorded["references"]:
                     return True
         return _tree_has_live_outputs(self.container.tree_manager)
+
+    def is_training(self) -> bool:
+        """Whether its latest call was a forward that records gradients, or a backward."""
+        mode = getattr(self.container.tree_manager, "mode", None)
+        return mode is not None and mode.name != "INFERENCE"
+
+    def awaits_backward(self) -> bool:
+        manager = self.container.tree_manager
+        return bool(manager and manager.running_forwards_with_pending_backwards)
 
     def try_lock(self) -> bool:
         """Acquire `running` if no call runs here, not even the calling thread's own."""
@@ -94,8 +113,8 @@ class Slot:
                 return False
             if (manager := self.container.tree_manager) is not None:
                 # cuDNN keeps its benchmarks for each thread, and a capture cannot run them.
-                if manager.in_warmup and torch.backends.cudnn.benchmark:
-                    return False
+                if torch.backends.cudnn.benchmark:
+                    _forget_unrecorded_warm_ups(manager)
                 manager.running_forwards_with_pending_backwards = False
             self.holder = caller
             self.has_changed_hands = self.follows_another = True
@@ -103,11 +122,13 @@ class Slot:
         finally:
             self.running.release()
 
-    def use_stream(self, stream: Any) -> None:
+    def use_current_stream(self, handle: int) -> None:
         """The last holder may still have work queued that reads the outputs."""
-        if self.follows_another and self.stream not in (None, stream):
+        if self.follows_another and self.stream_handle not in (None, handle):
             wait_for_stream(self.pool.device, self.stream)
-        self.stream, self.follows_another = stream, False
+        if torch.cuda.is_initialized():
+            self.stream = torch._C._cuda_getCurrentStream(self.pool.device)
+        self.stream_handle, self.follows_another = handle, False
 
     def try_close(self, keep_results: bool = True) -> bool:
         """Free the recordings. Results that are still in use come to own their memory."""

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch._locks import process_lock
-from torch._scoped_state import ScopedVar, skip_this_module_in_dynamo
+from torch._scoped_state import Scope, ScopedVar, skip_this_module_in_dynamo
 
 
 skip_this_module_in_dynamo()
@@ -29,13 +29,23 @@ _POLL_SECONDS = 0.05
 _held = ScopedVar[frozenset[int]](frozenset())
 
 
+def _scopes_that_may_wait_for_us() -> list[Scope]:
+    """Those of threads that want our compile lock, or this thread of autograd's."""
+    waiting = []
+    if torch.utils._compile_lock.under_compile_lock():
+        waiting += [*torch.utils._compile_waits.waiters.values()]
+    if torch._C._current_graph_task_id() != -1:
+        waiting += [
+            b.scopes for b in torch.utils._backward_threads.running_backwards[:]
+        ]
+    return [scope for scopes in waiting for scope in scopes]
+
+
 def _wait_for(lock: Any, device: int) -> bool:
-    """Acquire it. A compile goes on without it if the holder is waiting for the compile."""
+    """Acquire it, or return False where that would be a deadlock."""
     while not lock.acquire(timeout=_POLL_SECONDS):
-        if torch.utils._compile_lock.under_compile_lock():
-            for scopes in [*torch.utils._compile_waits.waiters.values()]:
-                if any(device in scope.get(_held, ()) for scope in scopes):
-                    return False
+        if any(device in s.get(_held, ()) for s in _scopes_that_may_wait_for_us()):
+            return False
     return True
 
 

@@ -11,21 +11,22 @@ than the checkpoint, and gets requests through a queue. At the gate it looks jus
 unrelated thread. So the forward notes the outside draws too. If a like one comes during the
 recomputation, it waits. Should the recomputation end, it was unrelated and gets new numbers.
 Should the recomputation stand still, it is taken for a helper and gets the forward's.
+Either finding is remembered, so that the thread need not wait as long again.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import threading
 import time
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import _generator_gates
-from torch._generator_gates import Fork, Gate, gate_of, READ, Region, watchers
+from torch._generator_gates import Draw, Fork, Gate, gate_of, READ, Region, watchers
 from torch._private_generators import uses_clones
 from torch._scoped_state import skip_this_module_in_dynamo
 from torch.utils import _compile_waits
@@ -42,7 +43,16 @@ _LONGEST_SECONDS = 30.0
 # A state takes 5 kB. A helper that draws more often continues from its last noted one.
 _MOST_OUTSIDE_DRAWS = 1024
 
-_known_helpers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+class _Findings(threading.local):
+    """What waiting has shown about the calling thread."""
+
+    def __init__(self) -> None:
+        self.is_helper = False
+        self.unrelated_draws: collections.deque[Any] = collections.deque(maxlen=64)
+
+
+_findings = _Findings()
 
 
 def _refusal(gate: Gate, reason: str) -> RuntimeError:
@@ -51,6 +61,14 @@ def _refusal(gate: Gate, reason: str) -> RuntimeError:
         f"used the generator of {gate.generator.device} meanwhile, and {reason}. Give "
         "each thread its own device, or keep that draw outside the checkpoint."
     )
+
+
+class _OutsideDraw(NamedTuple):
+    """One that a thread other than the forward's own has made."""
+
+    thread: int
+    state: Any
+    was_counted: bool  # Whether it was one of the forward's draws as well.
 
 
 class _Checkpointed(Region):
@@ -70,14 +88,15 @@ class _Checkpointed(Region):
         if self in watchers:
             watchers.remove(self)
 
-    def _next_draw(self, gate: Gate, op: object) -> tuple[Gate, object, int]:
+    def _count(self, draw: Draw) -> tuple[Gate, object, int]:
+        gate, op, _ = draw
         count = self._counts[gate, op] = self._counts.get((gate, op), 0) + 1
         return gate, op, count
 
-    def is_helped_by(self, draw: Any, regions: tuple[Region, ...]) -> bool:
+    def is_helped_by(self, draw: Draw, regions: tuple[Region, ...]) -> bool:
         return False
 
-    def before_outside_draw(self, draw: Any, regions: tuple[Region, ...]) -> None:
+    def before_outside_draw(self, draw: Draw, regions: tuple[Region, ...]) -> None:
         pass
 
     def note_bypass(self, gate: Gate, start: int, end: int) -> None:
@@ -88,8 +107,8 @@ class Forward(_Checkpointed):
     def __init__(self) -> None:
         super().__init__()
         self.notes: dict[Any, Any] = {}
-        # By gate, operator and shape: the thread that drew, and the state that it found.
-        self.outside: dict[Any, list[tuple[int, Any]]] = {}
+        self.outside: dict[Draw, list[_OutsideDraw]] = {}
+        self._thread = threading.get_ident()
         self.disturbed: set[Gate] = set()
         self._outside_count = 0
 
@@ -97,17 +116,24 @@ class Forward(_Checkpointed):
         """A thread that is in a fork or checkpoint of its own draws for itself."""
         return not regions or regions[0] in self.outer
 
-    def before_draw(self, gate: Gate, op: object) -> None:
-        draw = self._next_draw(gate, op)
+    def before_draw(self, draw: Draw) -> None:
+        gate, counted = draw[0], self._count(draw)
         if self.is_disturbed(gate):
-            self.notes[draw] = gate.generator.get_state()
+            self.notes[counted] = gate.generator.get_state()
+        # A thread that the forward has started is an older one for the recomputation.
+        if threading.get_ident() != self._thread:
+            self._note_outside(draw, was_counted=True)
 
-    def before_outside_draw(self, draw: Any, regions: tuple[Region, ...]) -> None:
+    def before_outside_draw(self, draw: Draw, regions: tuple[Region, ...]) -> None:
         if self.could_be_helped_from(regions):
-            self._outside_count += 1
-            if self._outside_count <= _MOST_OUTSIDE_DRAWS:
-                note = threading.get_ident(), draw[0].generator.get_state()
-                self.outside.setdefault(draw, []).append(note)
+            self._note_outside(draw, was_counted=False)
+
+    def _note_outside(self, draw: Draw, was_counted: bool) -> None:
+        self._outside_count += 1
+        if self._outside_count <= _MOST_OUTSIDE_DRAWS:
+            state = draw[0].generator.get_state()
+            note = _OutsideDraw(threading.get_ident(), state, was_counted)
+            self.outside.setdefault(draw, []).append(note)
 
     def __exit__(self, *exc_info: object) -> None:
         super().__exit__()
@@ -141,7 +167,7 @@ class Recomputation(_Checkpointed):
         self._forward = forward
         self._rewound = self.outer[0].states if self.outer else {}
         self._helpers: set[int] = set()
-        self._outside: dict[Any, list[tuple[int, Any]]] = {}
+        self._outside: dict[Draw, list[_OutsideDraw]] = {}
         self._ended: Any = None
         # Outside of a backward pass no gradient depends on it, so nobody need repeat.
         if forward.outside and torch._C._current_graph_task_id() != -1:
@@ -158,31 +184,33 @@ class Recomputation(_Checkpointed):
         gate.generator.set_state(state)
         gate.passes += 1  # This disturbs the forwards of nested checkpoints.
 
-    def before_draw(self, gate: Gate, op: object) -> None:
-        state = self._forward.notes.get(self._next_draw(gate, op))
+    def before_draw(self, draw: Draw) -> None:
+        gate, state = draw[0], self._forward.notes.get(self._count(draw))
         if state is not None and gate in self._rewound:
             self._jump(gate, state)
 
-    def is_helped_by(self, draw: Any, regions: tuple[Region, ...]) -> bool:
+    def is_helped_by(self, draw: Draw, regions: tuple[Region, ...]) -> bool:
         if not (self._outside and draw[0] in self._rewound):
             return False
         if not self._forward.could_be_helped_from(regions):
             return False
         if threading.get_ident() not in self._helpers:
-            if not (self._outside.get(draw) and self._stands_still()):
+            if not (self._outside.get(draw) and self._stands_still(draw)):
                 return False
             self._helpers.add(threading.get_ident())
         return bool(self._outside.get(draw)) or self._forward.is_incomplete()
 
-    def _stands_still(self) -> bool:
-        thread = threading.current_thread()
-        is_known = thread in _known_helpers
+    def _stands_still(self, draw: Draw) -> bool:
+        if draw in _findings.unrelated_draws:
+            return False
+        is_known = _findings.is_helper
         seconds = _STILL_SECONDS_FOR_KNOWN_HELPER if is_known else _STILL_SECONDS
         waited = 0.0
         while True:
             before = _processor_seconds(self._native_id)
             if self._ended.wait(seconds):
-                _known_helpers.discard(thread)
+                _findings.is_helper = False
+                _findings.unrelated_draws.append(draw)
                 return False
             if not _compile_waits.is_compiling_or_waiting(self._ident):
                 used, waited = (
@@ -190,14 +218,17 @@ class Recomputation(_Checkpointed):
                     waited + seconds,
                 )
                 if used < _IDLE_SHARE * seconds or waited >= _LONGEST_SECONDS:
-                    _known_helpers.add(thread)
+                    _findings.is_helper = True
                     return True
 
-    def before_helpers_draw(self, draw: Any) -> None:
+    def before_helpers_draw(self, draw: Draw) -> None:
         if notes := self._outside.get(draw):
             # A pool may give the job to another of its workers this time.
-            threads, me = [thread for thread, _ in notes], threading.get_ident()
-            self._jump(draw[0], notes.pop(threads.index(me) if me in threads else 0)[1])
+            threads, me = [note.thread for note in notes], threading.get_ident()
+            note = notes.pop(threads.index(me) if me in threads else 0)
+            self._jump(draw[0], note.state)
+            if note.was_counted:
+                self._count(draw)
 
     def note_bypass(self, gate: Gate, start: int, end: int) -> None:
         forward_had_any = any(bypass[0] is gate for bypass in [*self._forward.bypasses])
