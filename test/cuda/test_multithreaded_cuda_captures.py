@@ -1,6 +1,8 @@
 # Owner(s): ["module: cuda graphs"]
 """Captures by hand, beside what synchronizes the device in other threads."""
 
+import unittest
+
 import stand_in_cuda
 from cuda_test_utils import needs_cuda, needs_stand_in
 from graphed_programs import captured, graphed
@@ -70,8 +72,8 @@ class CudaCaptureTests(ThreadTestCase):
         self.during_capture(capture)
 
     @needs_stand_in
-    def test_capture_that_compiles_and_compile_that_tunes_both_end(self):
-        kernel, x = untuned(torch.sin, far := ones(1)), ones()
+    def test_capture_that_traces_and_compile_that_tunes_both_end(self):
+        kernel = untuned(torch.sin, far := ones(1))
         in_backend, in_capture = Gate(), Gate()
 
         def backend(gm, example_inputs):
@@ -79,13 +81,13 @@ class CudaCaptureTests(ThreadTestCase):
             kernel(far)  # This asks for the lock of the current device too.
             return gm.forward
 
-        def compile_in_capture():
+        def trace_in_capture():
             in_capture.hold()
-            torch.compile(lambda x: x + 1, backend="eager")(x)
+            torch.fx.symbolic_trace(lambda x: x + 1)  # This takes the compile lock.
 
         outer = torch.compile(lambda x: x - 1, backend=backend)
         compiling = self.start(lambda: outer(torch.ones(2)), in_backend)
-        capturing = self.start(lambda: captured(compile_in_capture), in_capture)
+        capturing = self.start(lambda: captured(trace_in_capture), in_capture)
         in_capture.open()
         capturing.settle()
         in_backend.open()
@@ -113,6 +115,7 @@ class CudaCaptureTests(ThreadTestCase):
         source.fill_(7)
         self.assertEqual(replay()[0].item(), 7)
 
+    @unittest.skipIf(torch.__version__ < "2.10", "no graph replays during a capture")
     @needs_stand_in
     def test_replay_stays_out_of_a_capture_on_the_stream_that_drew_last(self):
         x, stream = ones(), torch.cuda.Stream()

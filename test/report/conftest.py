@@ -42,7 +42,12 @@ def run(release):
             [*launcher, sys.executable, *driver, HERE / "programs.py", program],
             capture_output=True,
             text=True,
-            env={**os.environ, "PYTHONHASHSEED": "0"},
+            # With one compile thread, Inductor starts no process of its own.
+            env={
+                **os.environ,
+                "PYTHONHASHSEED": "0",
+                "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            },
             timeout=600,
         )
         assert result.returncode == 0, result.stderr

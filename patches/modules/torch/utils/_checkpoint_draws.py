@@ -195,14 +195,14 @@ class Recomputation(_Checkpointed):
         if not self._forward.could_be_helped_from(regions):
             return False
         if threading.get_ident() not in self._helpers:
-            if not (self._outside.get(draw) and self._stands_still(draw)):
+            if not self._outside.get(draw) or draw in _findings.unrelated_draws:
+                return False
+            if not self._stands_still(draw):
                 return False
             self._helpers.add(threading.get_ident())
         return bool(self._outside.get(draw)) or self._forward.is_incomplete()
 
     def _stands_still(self, draw: Draw) -> bool:
-        if draw in _findings.unrelated_draws:
-            return False
         is_known = _findings.is_helper
         seconds = _STILL_SECONDS_FOR_KNOWN_HELPER if is_known else _STILL_SECONDS
         waited = 0.0
