@@ -130,6 +130,19 @@ class CudaGraphPoolTests(ServingTestCase):
         waves(4)
         self.assertTrue(0 < captures() == before, "not replayed")
 
+    @needs_stand_in
+    def test_keeping_the_last_threads_result_stops_recording(self):
+        request, kept = self.serve(), []
+
+        def serve(count):
+            for _ in range(count):
+                kept[:] = [in_thread(lambda: self.warm_up(request) or request())]
+
+        serve(6)
+        before = captures()
+        serve(4)
+        self.assertEqual(captures(), before)
+
     @needs_cuda()
     def test_result_that_only_autograd_holds_is_left_alone(self):
         self.warm_up(request := self.serve())
@@ -230,6 +243,23 @@ class CudaGraphStepTests(ServingTestCase):
         kept, before = self.workers(1)[0](request), captures()
         self.warm_up(train)
         self.assertEqual((captures(), len(kept)), (before, 8))
+
+    @needs_stand_in
+    def test_reset_forgets_a_workers_mark(self):
+        (worker,) = self.workers(1)
+        self.warm_up(self.serve())
+        worker(torch.compiler.cudagraph_mark_step_begin)
+        torch.compiler.reset()
+        request, kept = self.serve(), []
+
+        def loop():
+            for _ in range(UNTIL_REPLAY):
+                kept[:] = [request()]
+            return stand_in_cuda.counts()
+
+        before, after = worker(loop), worker(loop)
+        self.assertEqual(after.replays - before.replays, UNTIL_REPLAY)
+        self.assertEqual(after.captures, before.captures)
 
     @needs_cuda()
     def test_all_recordings_use_one_stream(self):

@@ -277,6 +277,10 @@ class HelperThreadTests(CheckpointTestCase):
         torch.manual_seed(1)
         self.assertEqual(drawn[1], draw())
 
+    def test_worker_that_seeded_at_its_start(self):
+        (ask := self.older_worker())(lambda: torch.manual_seed(5))
+        self.check_gradient(plain, lambda x: x * ask(lambda: dropout(torch.ones(256))))
+
     def test_seeded_forks_may_run_in_another_order(self):
         def seeded_mask(seed):
             with fork():

@@ -26,7 +26,6 @@ import functools
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -101,8 +100,6 @@ class Gate:
         self.passes = 0
         # Where the last pass left a CUDA generator. An extension moves it unannounced.
         self.offset: int | None = None
-        # The thread that has set the program's state, until another draws from that.
-        self.seeder: int | None = None
 
     def is_capturing(self) -> bool:
         """During the capture of a CUDA graph, draws are recorded and not made."""
@@ -122,18 +119,13 @@ class Gate:
             with self.lock:
                 if not current_regions.open_scopes and self.loaded is _program:
                     self.passes, self.offset = self.passes + 1, None
-                    if self.seeder and self.seeder != threading.get_ident():
-                        self.seeder = None
                     return fn(*args, **kwargs)
         if self.is_capturing():
             return fn(*args, **kwargs)
         regions, draw, helped = current_regions.get(), None, None
         if op is not READ and op is not WRITE:
             draw = self, op, _shape(args)
-            # What a thread draws from a seed of its own is the same every time.
-            for watcher in (
-                () if self.seeder == threading.get_ident() else watchers[::-1]
-            ):
+            for watcher in watchers[::-1]:
                 if watcher.is_helped_by(draw, regions):
                     regions, helped = (watcher, *watcher.outer), watcher
                     break
@@ -173,8 +165,6 @@ class Gate:
             # From the outside in, as a recomputation may move the generator.
             for region in reversed(counting):
                 region.before_draw(draw)
-        if self.loaded is _program and self.seeder != threading.get_ident():
-            self.seeder = None
         for watcher in watchers[:]:
             if helped or watcher not in regions:
                 watcher.before_outside_draw(draw, () if helped else regions)
@@ -211,7 +201,8 @@ class GatedGenerator:
 
         def call(*args: Any) -> Any:
             if not is_read and gate.loaded is _program:
-                gate.seeder = threading.get_ident()
+                for watcher in watchers[:]:
+                    watcher.before_outside_write(gate, is_seed=name == "manual_seed")
             elif name == "manual_seed":
                 gate.loaded.seeded.add(gate)
             return getattr(gate.generator, name)(*args)

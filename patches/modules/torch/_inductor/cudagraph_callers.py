@@ -12,11 +12,13 @@ A new generation may overwrite the results of the last one, so each caller has i
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo.mutation_guard import latest_call
+from torch._locks import process_lock
 from torch._scoped_state import AutogradScopedVar, scope_additions
 from torch.utils._backward_threads import forward_listeners
 
@@ -59,6 +61,7 @@ class _Local(threading.local):
 
 local = _Local()
 _caller_of_backward: AutogradScopedVar[Caller | None] = AutogradScopedVar(None)
+_markers: weakref.WeakSet[Caller] = weakref.WeakSet()  # All who have marked a step.
 
 
 def current_caller() -> Caller:
@@ -66,6 +69,19 @@ def current_caller() -> Caller:
         return local.caller
     of_forward = getattr(torch._C._current_autograd_node(), "_cudagraph_caller", None)
     return of_forward or _caller_of_backward.inherited() or local.caller
+
+
+def mark_step(step: int) -> None:
+    if not (caller := current_caller()).marked_step:
+        with process_lock(__name__):
+            _markers.add(caller)
+    caller.marked_step = step
+
+
+def forget_marks() -> None:
+    with process_lock(__name__):
+        for caller in _markers:
+            caller.marked_step = 0
 
 
 def call_for(

@@ -89,10 +89,8 @@ class Pool:
         for slot in abandoned[_MOST_ABANDONED:]:
             slot.try_close()
         if self.has_trimmed:
-            self.patience, self.has_trimmed = (
-                min(4 * self.patience, _MOST_PATIENCE),
-                False,
-            )
+            self.patience = min(4 * self.patience, _MOST_PATIENCE)
+            self.has_trimmed = False
 
     def _shared_before(self, slot: Slot) -> list[Slot]:
         earlier = itertools.takewhile(lambda other: other is not slot, self.slots)
@@ -131,11 +129,10 @@ class Pool:
                 self.calls - slot.last_call > self.patience
                 and not is_capture_lock_held()
             ):
-                is_free = slot.is_free()
                 has_ended = not slot.holder or slot.holder.has_ended
                 is_abandoned = has_ended and not slot.awaits_backward()
-                if (is_free or is_abandoned) and slot.try_close():
-                    self.has_trimmed |= is_free
+                if (is_abandoned or slot.is_free()) and slot.try_close():
+                    self.has_trimmed = True
                     continue
                 slot.last_call = self.calls
             self.next_trim = min(self.next_trim, slot.last_call + self.patience + 1)
@@ -212,9 +209,8 @@ def pooled(
                     if slot.holder is not caller:
                         continue
                     if (recorded := slot.recordings.get(key)) is None:
-                        recorded = slot.recordings[
-                            weakref.ref(run, slot.recordings.pop)
-                        ] = {}
+                        until_freed = weakref.ref(run, slot.recordings.pop)
+                        recorded = slot.recordings[until_freed] = {}
                         slot.has_trained |= not is_inference
                         pool.next_trim = 0
                     stream = current_stream(device)
@@ -231,9 +227,8 @@ def pooled(
                     with process_lock(__name__):
                         slot.try_close()
 
-    weak_call = weakref.ref(
-        call
-    )  # A cycle would keep the recordings after their function.
+    # A cycle would keep the recordings after their function.
+    weak_call = weakref.ref(call)
     return call
 
 

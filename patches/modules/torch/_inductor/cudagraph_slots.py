@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -59,12 +60,10 @@ class Slot:
         from torch._inductor.cudagraph_trees import TreeManagerContainer
 
         self.pool, self.container = pool, TreeManagerContainer(pool.device)
-        self.holder = (
-            holder  # The caller that used it last, or None once it is to close.
-        )
-        self.is_shared = (
-            is_shared  # Whether it can be taken from a thread that lives on.
-        )
+        # The caller that used it last, or None once it is to close.
+        self.holder = holder
+        self._past_holders = weakref.WeakSet([holder])
+        self.is_shared = is_shared  # Whether it can be taken from a living thread.
         self.is_surplus = False  # Whether its holder should look for an earlier one.
         self.has_trained = self.has_changed_hands = False
         self.running = threading.RLock()
@@ -113,10 +112,11 @@ class Slot:
                 return False
             if (manager := self.container.tree_manager) is not None:
                 # cuDNN keeps its benchmarks for each thread, and a capture cannot run them.
-                if torch.backends.cudnn.benchmark:
+                if torch.backends.cudnn.benchmark and caller not in self._past_holders:
                     _forget_unrecorded_warm_ups(manager)
                 manager.running_forwards_with_pending_backwards = False
             self.holder = caller
+            self._past_holders.add(caller)
             self.has_changed_hands = self.follows_another = True
             return True
         finally:

@@ -99,6 +99,9 @@ class _Checkpointed(Region):
     def before_outside_draw(self, draw: Draw, regions: tuple[Region, ...]) -> None:
         pass
 
+    def before_outside_write(self, gate: Gate, is_seed: bool) -> None:
+        pass
+
     def note_bypass(self, gate: Gate, start: int, end: int) -> None:
         self.bypasses.add((gate, start, end))
 
@@ -167,6 +170,8 @@ class Recomputation(_Checkpointed):
         self._forward = forward
         self._rewound = self.outer[0].states if self.outer else {}
         self._helpers: set[int] = set()
+        # The thread that has just seeded the program's state of each generator.
+        self._seeders: dict[Gate, int | None] = {}
         self._outside: dict[Draw, list[_OutsideDraw]] = {}
         self._ended: Any = None
         # Outside of a backward pass no gradient depends on it, so nobody need repeat.
@@ -175,10 +180,8 @@ class Recomputation(_Checkpointed):
                 draw: [*notes] for draw, notes in [*forward.outside.items()]
             }
             self._ended = threading.Event()
-            self._ident, self._native_id = (
-                threading.get_ident(),
-                threading.get_native_id(),
-            )
+            self._ident = threading.get_ident()
+            self._native_id = threading.get_native_id()
 
     def _jump(self, gate: Gate, state: Any) -> None:
         gate.generator.set_state(state)
@@ -189,10 +192,16 @@ class Recomputation(_Checkpointed):
         if state is not None and gate in self._rewound:
             self._jump(gate, state)
 
+    def before_outside_write(self, gate: Gate, is_seed: bool) -> None:
+        self._seeders[gate] = threading.get_ident() if is_seed else None
+
     def is_helped_by(self, draw: Draw, regions: tuple[Region, ...]) -> bool:
         if not (self._outside and draw[0] in self._rewound):
             return False
         if not self._forward.could_be_helped_from(regions):
+            return False
+        # What a thread draws from a seed of its own is the same every time.
+        if self._seeders.get(draw[0]) == threading.get_ident():
             return False
         if threading.get_ident() not in self._helpers:
             if not self._outside.get(draw) or draw in _findings.unrelated_draws:
@@ -213,10 +222,8 @@ class Recomputation(_Checkpointed):
                 _findings.unrelated_draws.append(draw)
                 return False
             if not _compile_waits.is_compiling_or_waiting(self._ident):
-                used, waited = (
-                    _processor_seconds(self._native_id) - before,
-                    waited + seconds,
-                )
+                used = _processor_seconds(self._native_id) - before
+                waited += seconds
                 if used < _IDLE_SHARE * seconds or waited >= _LONGEST_SECONDS:
                     _findings.is_helper = True
                     return True
