@@ -46,7 +46,7 @@ def of_family(family):
     return found
 
 
-def _of_model(kind):
+def of_model(kind):
     from transformers import AutoConfig, AutoModel
 
     torch.manual_seed(0)
@@ -66,7 +66,3 @@ def _of_model(kind):
         **_observe(f"{kind} in training", model.train(), train),
         **_observe(f"{kind} in inference", model.eval(), infer),
     }
-
-
-def of_transformers(kinds):
-    return {key: seen for kind in kinds for key, seen in _of_model(kind).items()}

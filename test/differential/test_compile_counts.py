@@ -13,7 +13,7 @@ QUESTIONS = {
 }
 # Left out and not skipped, since `./setup.sh test` takes a skip here for a failure.
 if importlib.util.find_spec("transformers"):
-    QUESTIONS["transformers"] = "ask_compile_counts.of_transformers", MODELS
+    QUESTIONS |= {kind: ("ask_compile_counts.of_model", kind) for kind in MODELS}
 
 
 def of_aspect(aspect, found):

@@ -25,6 +25,7 @@ from torch._dynamo.test_case import run_tests
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils.checkpoint import (
     checkpoint,
+    CheckpointFunction,
     CheckpointPolicy,
     create_selective_checkpoint_contexts,
 )
@@ -137,6 +138,22 @@ class CheckpointDrawTests(CheckpointTestCase):
         self.crossed(
             lambda: train(gates[0]), gates[0], lambda: train(gates[1]), gates[1]
         )
+
+    def test_subclass_with_a_forward_of_its_own(self):
+        class Subclass(CheckpointFunction):
+            @staticmethod
+            def forward(ctx, fn, preserve_rng_state, x):
+                ctx.run_function, ctx.preserve_rng_state = fn, preserve_rng_state
+                ctx.device_type, ctx.had_device_in_fwd = "cpu", False
+                ctx.device_autocast_kwargs = ctx.cpu_autocast_kwargs = {
+                    "enabled": False
+                }
+                ctx.fwd_cpu_state = torch.get_rng_state()
+                ctx.inputs, ctx.tensor_indices = [None], [0]
+                ctx.save_for_backward(x)
+                return fn(x)
+
+        self.check_gradient(lambda fn, x: Subclass.apply(fn, True, x), dropout)
 
     def test_second_backward_draws_the_same_again(self):
         def block(x):
