@@ -68,6 +68,24 @@ class CudaGraphPoolTests(ServingTestCase):
         mine = request()
         self.assertNotEqual(in_thread(request).data_ptr(), mine.data_ptr(), SHARED)
 
+    @shares_main_recordings
+    @needs_stand_in
+    def test_warm_up_without_trees_and_with_gradients_serves_any_worker(self):
+        self.serve()
+        model = torch.compile(
+            lambda x: self.layer(self.layer(x)),
+            options={"triton.cudagraphs": True, "triton.cudagraph_trees": False},
+        )
+        self.warm_up(request := lambda: model(self.x))
+        self.check_only_replays(request, [in_thread] * 3)
+
+    @needs_stand_in
+    def test_warm_up_with_the_cudagraphs_backend_serves_any_worker(self):
+        self.serve()
+        model = torch.compile(self.layer, backend="cudagraphs")
+        self.warm_up(request := torch.no_grad()(lambda: model(self.x)))
+        self.check_only_replays(request, self.workers(3) * 2)
+
     @needs_stand_in
     def test_thread_for_each_request_comes_to_replay(self):
         request = self.serve()

@@ -10,10 +10,11 @@ A caller keeps the slot that it used last, until another takes it. That is possi
 while no call runs there and nothing refers to its outputs, as a pending backward does.
 Only a caller that finds none to take gets a new one.
 
-The slot of a thread that has ended can always be taken. Up to 2.12, where all threads
-would replay one recording, so can a *shared* slot: one that the main thread or an ended
-thread has made, or that was added because the shared ones were busy. A worker that warms
-up by itself keeps its slot, so that it need not record again when it first overlaps.
+The slot of a thread that has ended can always be taken. Where programs count on all threads
+replaying one recording, that is with Inductor up to 2.12 and with backend="cudagraphs", so
+can a *shared* slot: one that the main thread or an ended thread has made, or that was added
+because the shared ones were busy. A worker that warms up by itself keeps its slot, so that
+it need not record again when it first overlaps.
 
 A slot that others make unnecessary is closed once it has gone unused for a few calls. Each
 time that this turns out to be premature, the pool waits longer.
@@ -35,7 +36,7 @@ from torch.cuda._capture_locks import excluding_captures, is_capture_lock_held
 from torch.utils._backward_threads import running_backwards
 
 
-_CAN_SHARE = torch.__version__ < "2.13"
+_INDUCTOR_SHARES = torch.__version__ < "2.13"
 _FIRST_PATIENCE, _MOST_PATIENCE = 2, 8192  # In calls on the device.
 _MOST_ABANDONED = 2  # Slots that are kept only for the results of ended threads.
 
@@ -51,7 +52,9 @@ class Pool:
         self.calls, self.next_trim = 0, 0
         self.patience, self.has_trimmed = _FIRST_PATIENCE, False
 
-    def lease(self, caller: Caller, key: object, is_inference: bool) -> Slot:
+    def lease(
+        self, caller: Caller, key: object, is_inference: bool, can_share: bool
+    ) -> Slot:
         """A slot for a caller that has none, to run the function that has this key."""
         has_shared = self.device in caller.slots and caller.slots[self.device].is_shared
         offered = [
@@ -60,7 +63,11 @@ class Pool:
             if slot.holder is not None
             and (
                 slot.holder.has_ended
-                or (slot.is_shared and (has_shared or key in slot.recordings))
+                or (
+                    can_share
+                    and slot.is_shared
+                    and (has_shared or key in slot.recordings)
+                )
             )
         ]
         # A result that is kept would make a trainer record all of its graphs again.
@@ -70,10 +77,10 @@ class Pool:
             if slot.holder.has_ended or not (is_inference and slot.is_training())
         )
         if slot := next((slot for slot in suitable if slot.try_take(caller)), None):
-            slot.is_shared = _CAN_SHARE
+            slot.is_shared = can_share
         else:
             self._prepare_to_grow()
-            is_shared = _CAN_SHARE and (
+            is_shared = can_share and (
                 caller.is_main or (is_inference and bool(offered))
             )
             self.slots.append(slot := Slot(self, caller, is_shared))
@@ -155,7 +162,7 @@ def held_slot(device: int) -> Slot | None:
 def current_container(device: int) -> Any:
     if (slot := held_slot(device)) is None:
         with process_lock(__name__):
-            slot = _pool(device).lease(current_caller(), None, False)
+            slot = _pool(device).lease(current_caller(), None, False, _INDUCTOR_SHARES)
     return slot.container
 
 
@@ -180,6 +187,8 @@ def pooled(
     """Call run with the inputs, and with a dict for its recordings in the caller's slot."""
     key, device = weakref.ref(run), options["device_index"]
     is_backward, is_inference = options["is_backward"], options["is_inference"]
+    # Only trees have marks, and only those of backend="cudagraphs" have no compile_id.
+    can_share = _INDUCTOR_SHARES or (marks is not None and "compile_id" not in options)
     pool = _pool(device)
     slots = pool.slots
     is_cuda = torch.cuda.is_initialized()
@@ -201,7 +210,7 @@ def pooled(
             if slot is None or slot.holder is not caller or slot.is_surplus:
                 with process_lock(__name__):
                     if slot is None or slot.holder is not caller:
-                        slot = pool.lease(caller, key, is_inference)
+                        slot = pool.lease(caller, key, is_inference, can_share)
                     elif is_inference:
                         slot = pool.move_forward(slot, key)
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import weakref
@@ -24,6 +25,23 @@ def _storage(x: torch.Tensor) -> int:
     return int(x.untyped_storage()._cdata)
 
 
+def _static_outputs_are_live(recorded: dict[str, Any]) -> bool:
+    """For a recording without trees, which returns the same tensors each time."""
+    outputs, at_rest = recorded["outputs"], recorded["references"]
+    is_dropped = [
+        now[:2] == then[:2] for now, then in zip(references(outputs), at_rest)
+    ]
+    _detach([x for x in outputs if isinstance(x, torch.Tensor)], is_dropped)
+    return bool(references(outputs) != at_rest)
+
+
+def _detach(outputs: list[Any], is_dropped: list[bool]) -> None:
+    """A dropped output would keep its backward, and so all that was saved for it."""
+    for output in itertools.compress(outputs, is_dropped):
+        if output.grad_fn is not None and not output._is_view():
+            output.detach_()
+
+
 def _is_held(node: Any, index: int) -> bool:
     """The manager's own test overlooks a reference from C++, such as a saved activation."""
     if node.get_output_refcount(index) > 2:
@@ -37,10 +55,8 @@ def _tree_has_live_outputs(manager: Any) -> bool:
     for node in reversed([*manager.current_node._path_from_root]):
         cached = getattr(node, "cached_tensor_outputs", ())
         indices = [i for i in range(len(cached)) if cached[i] is not None]
-        for i in indices:
-            # A dropped output would keep its backward, and so all that was saved for it.
-            if not _is_held(node, i) and cached[i].requires_grad:
-                cached[i].detach_()
+        is_dropped = [not _is_held(node, i) for i in indices]
+        _detach([cached[i] for i in indices], is_dropped)
         if any(_is_held(node, i) for i in indices):
             return True
     return any(manager.current_node.path_live_weakrefs())
@@ -78,9 +94,8 @@ class Slot:
     def has_live_outputs(self) -> bool:
         """The caller holds `running`."""
         for recorded in [*self.recordings.values()]:
-            if "outputs" in recorded:  # It was recorded without trees.
-                if references(recorded["outputs"]) != recorded["references"]:
-                    return True
+            if "outputs" in recorded and _static_outputs_are_live(recorded):
+                return True
         return _tree_has_live_outputs(self.container.tree_manager)
 
     def is_training(self) -> bool:
