@@ -32,6 +32,7 @@ KNOWN = {
         r"[^:]*refine_names.*: .* on stock, .*Named tensors are currently unsupported": (
             "After the first fork, random operators pass through Python, which refuses names."
         ),
+        r"x\.refine_names[^:]*, generator: ": "The draw that was refused used no numbers.",
         r"aot_compile of reads_config, saved on full and loaded on stock: ": (
             "On 2.16, its guards on globals name an attribute that stock lacks."
         ),
