@@ -142,7 +142,7 @@ def test_report_keeps_the_status_and_comes_at_every_start(stock):
     arguments = ["run", "--report", "--venv", stock.path, "--", "sh", "-c", "exit 3"]
     for _ in range(2):
         process = start_tool(*arguments)
-        assert process.communicate()[1].endswith("tier: none\n") and process.returncode == 3
+        assert process.communicate()[1].endswith("tier: full\n") and process.returncode == 3
 
 
 def test_borrowed_torch(stock, tmp_path, monkeypatch):
