@@ -1,6 +1,9 @@
 # Owner(s): ["module: cuda graphs"]
 """Recordings grow with the overlap of requests, and not with the number of threads."""
 
+import copy
+import functools
+import gc
 import threading
 import unittest
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +21,9 @@ from torch._dynamo.test_case import run_tests
 SHARED = "shared a recording"
 shares_main_recordings = unittest.skipIf(
     torch.__version__ >= "2.13", "a living thread keeps its recordings, as on stock"
+)
+frees_with_the_thread = unittest.skipIf(
+    torch.__version__ < "2.13", "recordings outlive their threads, as on stock"
 )
 
 
@@ -123,6 +129,43 @@ class CudaGraphPoolTests(ServingTestCase):
         request, quiet = self.check_burst([in_thread] * 3)
         self.warm_up(lambda: self.warm_up(request))
         self.assertTrue(graph_memory() <= quiet, "the memory did not come back")
+
+    @frees_with_the_thread
+    @needs_stand_in
+    def test_jobs_that_run_once_leave_no_graph(self):
+        request, workers = self.serve(), [ThreadPoolExecutor(1) for _ in range(2)]
+        for worker in workers:
+            worker.submit(self.warm_up, request).result()
+        self.assertGreater(stand_in_cuda.counts().live_graphs, 0)
+        for worker in workers:
+            worker.shutdown()
+        gc.collect()
+        self.assertEqual(stand_in_cuda.counts().live_graphs, 0)
+
+    def most_graphs_left_by(self, requests):
+        left = []
+        for request in requests:
+            in_thread(torch.no_grad()(lambda: self.warm_up(request)))  # noqa: B023
+            left.append(stand_in_cuda.counts().live_graphs)
+        return max(left)
+
+    @frees_with_the_thread
+    @needs_stand_in
+    def test_threads_with_ever_new_shapes_do_not_pile_graphs_up(self):
+        self.serve()
+        model = torch.compile(self.layer, mode="reduce-overhead", dynamic=True)
+        inputs = [torch.ones(rows, 64, device="cuda") for rows in range(2, 42)]
+        requests = [functools.partial(model, x) for x in inputs * 3]
+        self.assertLess(self.most_graphs_left_by(requests), len(inputs) / 2)
+
+    @frees_with_the_thread
+    @needs_stand_in
+    def test_threads_with_a_model_each_do_not_pile_graphs_up(self):
+        self.serve()
+        layers = [copy.deepcopy(self.layer) for _ in range(40)]
+        models = [torch.compile(layer, mode="reduce-overhead") for layer in layers]
+        requests = [functools.partial(model, self.x) for model in models]
+        self.assertLess(self.most_graphs_left_by(requests), len(models) / 2)
 
     @shares_main_recordings
     @needs_cuda()

@@ -45,12 +45,15 @@ class _Lifetime:
     """Held by nothing but a threading.local, so that it dies with its thread."""
 
     def __init__(self, caller: Caller) -> None:
-        self.caller = caller
+        self.caller, self.thread = caller, threading.get_ident()
 
     def __del__(self) -> None:
         self.caller.has_ended = True
         for slot in [*self.caller.slots.values()]:
             slot.pool.next_trim = 0
+            # A forked child and an exiting interpreter end threads too, and must not free.
+            if not self.caller.is_main and threading.get_ident() == self.thread:
+                slot.pool.close_unless_reusable(slot, self.caller)
 
 
 class _Local(threading.local):

@@ -16,6 +16,10 @@ can a *shared* slot: one that the main thread or an ended thread has made, or th
 because the shared ones were busy. A worker that warms up by itself keeps its slot, so that
 it need not record again when it first overlaps.
 
+Where programs do not count on that, they count on a thread's memory being freed when it
+ends. There a slot outlives its thread only if earlier threads ran the same functions on
+the same few shapes, as they do in a server that starts a thread for each request.
+
 A slot that others make unnecessary is closed once it has gone unused for a few calls. Each
 time that this turns out to be premature, the pool waits longer.
 """
@@ -39,6 +43,7 @@ from torch.utils._backward_threads import running_backwards
 _INDUCTOR_SHARES = torch.__version__ < "2.13"
 _FIRST_PATIENCE, _MOST_PATIENCE = 2, 8192  # In calls on the device.
 _MOST_ABANDONED = 2  # Slots that are kept only for the results of ended threads.
+_MOST_VARIANTS = 16  # Of one function, in a slot that outlives its thread.
 
 
 class Pool:
@@ -51,6 +56,8 @@ class Pool:
         # Calls are counted only while there are several slots.
         self.calls, self.next_trim = 0, 0
         self.patience, self.has_trimmed = _FIRST_PATIENCE, False
+        # Slot.shapes() of the slots that were closed with their threads. Never mutated.
+        self.recent_shapes: dict[int, frozenset[object]] = {}
 
     def lease(
         self, caller: Caller, key: object, is_inference: bool, can_share: bool
@@ -85,8 +92,27 @@ class Pool:
             )
             self.slots.append(slot := Slot(self, caller, is_shared))
         slot.is_surplus = slot.is_shared and bool(self._shared_before(slot))
+        slot.reusable_shapes = None if can_share else self.recent_shapes
         caller.slots[self.device], self.next_trim = slot, 0
         return slot
+
+    def close_unless_reusable(self, slot: Slot, ending: Caller) -> None:
+        """Unlike the other methods, this takes the lock itself."""
+        with process_lock(__name__):
+            known = slot.reusable_shapes
+            if known is None or slot.holder is not ending or slot.awaits_backward():
+                return
+            shapes = slot.shapes()
+            if slot.most_roots() <= _MOST_VARIANTS and all(
+                ran <= known.get(key, frozenset()) for key, ran in shapes.items()
+            ):
+                return
+            self.recent_shapes = recent = {**self.recent_shapes}
+            for key, ran in shapes.items():
+                both = ran | recent.get(key, frozenset())
+                recent[key] = both if len(both) <= _MOST_VARIANTS else frozenset()
+            if not is_capture_lock_held():
+                slot.try_close()
 
     def _prepare_to_grow(self) -> None:
         abandoned = [

@@ -86,10 +86,21 @@ class Slot:
         self.last_call = pool.calls
         # What each function has recorded here, by a weak reference to the function.
         self.recordings: dict[Any, dict[Any, Any]] = {}
+        # The shapes() with which it may outlive its thread, or None for any.
+        self.reusable_shapes: dict[int, frozenset[object]] | None = None
         # The stream of the latest call, and whether that call was another caller's.
         self.stream: Any = None
         self.stream_handle: int | None = None  # The same, and quicker to compare.
         self.follows_another = False
+
+    def shapes(self) -> dict[int, frozenset[object]]:
+        """The dynamic sizes that each function has run with here, by its hash."""
+        return {hash(key): frozenset(ran) for key, ran in [*self.recordings.items()]}
+
+    def most_roots(self) -> int:
+        """A function records again, for one shape, for each model that it is given."""
+        roots = getattr(self.container.tree_manager, "roots", {})
+        return max(map(len, roots.values()), default=0)
 
     def has_live_outputs(self) -> bool:
         """The caller holds `running`."""
