@@ -142,6 +142,40 @@ class CudaGraphPoolTests(ServingTestCase):
         gc.collect()
         self.assertEqual(stand_in_cuda.counts().live_graphs, 0)
 
+    @frees_with_the_thread
+    @needs_stand_in
+    def test_job_that_never_runs_its_backward_leaves_no_graph(self):
+        self.serve()
+        in_thread(lambda: self.warm_up(lambda: self.model(self.x)))
+        self.assertEqual(stand_in_cuda.counts().live_graphs, 0)
+
+    @frees_with_the_thread
+    @needs_stand_in
+    def test_job_that_ends_during_a_capture_is_freed_after_it(self):
+        worker, by_hand = ThreadPoolExecutor(1), torch.cuda.CUDAGraph()
+        worker.submit(self.warm_up, self.serve()).result()
+        before = stand_in_cuda.counts().live_graphs
+        with torch.cuda.graph(by_hand):
+            self.x.add_(1)
+            worker.shutdown()
+            self.assertEqual(stand_in_cuda.counts().live_graphs, before)
+        self.assertEqual(stand_in_cuda.counts().live_graphs, 1)
+
+    @needs_cuda()
+    def test_results_that_a_side_stream_reads_can_be_freed(self):
+        request, side = self.serve(), torch.cuda.Stream()
+
+        def read_on_the_side():
+            (result := request()).record_stream(side)
+            return result
+
+        for keep in False, True:
+            (worker,) = self.workers(1)
+            worker(lambda: self.warm_up(read_on_the_side))
+            kept = worker(read_on_the_side) if keep else None
+            torch._inductor.cudagraph_trees.reset_cudagraph_trees()
+            self.assertEqual(graph_memory() > 0, kept is not None)
+
     def most_graphs_left_by(self, requests):
         left = []
         for request in requests:

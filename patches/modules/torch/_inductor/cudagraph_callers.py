@@ -11,6 +11,7 @@ A new generation may overwrite the results of the last one, so each caller has i
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,6 +21,7 @@ import torch
 from torch._dynamo.mutation_guard import latest_call
 from torch._locks import process_lock
 from torch._scoped_state import AutogradScopedVar, scope_additions
+from torch.cuda._capture_locks import call_between_captures
 from torch.utils._backward_threads import forward_listeners
 
 
@@ -53,7 +55,8 @@ class _Lifetime:
             slot.pool.next_trim = 0
             # A forked child and an exiting interpreter end threads too, and must not free.
             if not self.caller.is_main and threading.get_ident() == self.thread:
-                slot.pool.close_unless_reusable(slot, self.caller)
+                close = slot.pool.close_unless_reusable
+                call_between_captures(functools.partial(close, slot, self.caller))
 
 
 class _Local(threading.local):

@@ -111,8 +111,7 @@ class Pool:
             for key, ran in shapes.items():
                 both = ran | recent.get(key, frozenset())
                 recent[key] = both if len(both) <= _MOST_VARIANTS else frozenset()
-            if not is_capture_lock_held():
-                slot.try_close()
+            slot.try_close()
 
     def _prepare_to_grow(self) -> None:
         abandoned = [

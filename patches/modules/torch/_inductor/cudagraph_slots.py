@@ -115,8 +115,10 @@ class Slot:
         return mode is not None and mode.name != "INFERENCE"
 
     def awaits_backward(self) -> bool:
+        """The manager's flag stays set if a forward's results are dropped instead."""
         manager = self.container.tree_manager
-        return bool(manager and manager.running_forwards_with_pending_backwards)
+        is_pending = manager and manager.running_forwards_with_pending_backwards
+        return bool(is_pending) and not self.is_free()
 
     def try_lock(self) -> bool:
         """Acquire `running` if no call runs here, not even the calling thread's own."""
@@ -163,7 +165,10 @@ class Slot:
         try:
             self.holder = None
             if (manager := self.container.tree_manager) is not None:
-                if keep_results and manager.path_state.name == "EXECUTION":
+                has_replayed = manager.path_state.name == "EXECUTION"
+                if keep_results and has_replayed and _tree_has_live_outputs(manager):
+                    # Only an allocation returns blocks that record_stream() held back.
+                    torch.empty(1, device=torch.device("cuda", self.pool.device))
                     manager.apply_checkpoint_execution_state_in_allocator()
                 manager.shutdown()
             self.container.tree_manager = None

@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.05
 
 # The devices whose locks the calling code holds.
 _held = ScopedVar[frozenset[int]](frozenset())
+_postponed: list[Callable[[], None]] = []
 
 
 def _scopes_that_may_wait_for_us() -> list[Scope]:
@@ -57,6 +58,7 @@ def excluding_captures(*devices: int) -> Iterator[None]:
         return
     wanted = {*devices, torch.cuda.current_device()}
     with contextlib.ExitStack() as stack:
+        stack.callback(_call_postponed)
         for device in sorted(wanted - _held.get()):
             lock = process_lock((__name__, device))
             if lock.acquire(False) or _wait_for(lock, device):
@@ -68,6 +70,21 @@ def excluding_captures(*devices: int) -> Iterator[None]:
 def is_capture_lock_held() -> bool:
     """By any thread, on any device."""
     return bool(_held.open_scopes)
+
+
+def call_between_captures(fn: Callable[[], None]) -> None:
+    """Now, or else in the thread that releases the last capture lock. It never waits."""
+    _postponed.append(fn)
+    _call_postponed()
+
+
+def _call_postponed() -> None:
+    while not is_capture_lock_held():
+        try:
+            fn = _postponed.pop()
+        except IndexError:
+            return
+        fn()
 
 
 def benchmark_excluding_captures(make: Callable[..., Any]) -> Callable[..., Any]:
