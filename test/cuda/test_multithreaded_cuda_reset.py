@@ -113,13 +113,14 @@ class CudaGraphResetTests(ThreadTestCase):
             leaf.register_hook(hook)
             leaf.sum().backward()
 
-        in_thread(train)
+        in_worker = self.in_lasting_thread()
+        in_worker(train)
         self.reset_and_check_memory()
-        in_thread(train)
+        in_worker(train)
 
     def check_reset_during(self, is_the_moment):
         """A worker is held before the first launch at which that is true."""
-        gate = Gate()
+        gate, in_worker = Gate(), self.in_lasting_thread()
         use_and_drop_graphs()
 
         def hook(kind):
@@ -139,7 +140,7 @@ class CudaGraphResetTests(ThreadTestCase):
         with mock.patch.object(
             cudagraph_trees, "graph_capture_lock", lock, create=True
         ):
-            self.overlap(work, gate, torch.compiler.reset, lock)
+            self.overlap(lambda: in_worker(work), gate, torch.compiler.reset, lock)
         self.reset_and_check_memory()
         self.assertEqual(stand_in_cuda.counts().live_graphs, 0)
 
