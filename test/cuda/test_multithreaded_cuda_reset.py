@@ -120,7 +120,7 @@ class CudaGraphResetTests(ThreadTestCase):
 
     def check_reset_during(self, is_the_moment):
         """A worker is held before the first launch at which that is true."""
-        gate, in_worker = Gate(), self.in_lasting_thread()
+        gate = Gate()
         use_and_drop_graphs()
 
         def hook(kind):
@@ -140,7 +140,8 @@ class CudaGraphResetTests(ThreadTestCase):
         with mock.patch.object(
             cudagraph_trees, "graph_capture_lock", lock, create=True
         ):
-            self.overlap(lambda: in_worker(work), gate, torch.compiler.reset, lock)
+            self.overlap(work, gate, torch.compiler.reset, lock)
+        use_and_drop_graphs()  # From 2.13, the worker's have gone with it.
         self.reset_and_check_memory()
         self.assertEqual(stand_in_cuda.counts().live_graphs, 0)
 
