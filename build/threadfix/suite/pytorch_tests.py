@@ -31,6 +31,7 @@ QUICK_FILES = (
     "dynamo/test_repros.py",
     "export/test_export.py",
     "functorch/test_aotdispatch.py",
+    "nn/test_module_hooks.py",
 )
 FILES = (
     *QUICK_FILES,

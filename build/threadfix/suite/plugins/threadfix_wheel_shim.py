@@ -48,6 +48,7 @@ def _for_operator_sweeps(*args: Any, **kwargs: Any) -> Any:
 # By module and name, a function that gives the stand-in.
 _REMOVED: dict[tuple[str, str], Callable[[], object]] = {
     ("torch.export", "export_for_training"): lambda: torch.export.export,
+    ("torch.autograd._functions.utils", "check_onnx_broadcast"): lambda: _unchanged,
     ("torch._dynamo.exc", "IncorrectUsage"): lambda: RuntimeError,
     ("torch._dynamo.testing", "requiresPy310"): lambda: _unchanged,
     (f"{_TESTING}.common_utils", "disable_translation_validation_if_dynamic_shapes"): (
