@@ -21,6 +21,7 @@ for path in json.loads(record)["files"]:
         name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
         importlib.import_module(name)
 
+torch.manual_seed(0)
 eager = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
 compiled = torch.compile(copy.deepcopy(eager), backend="aot_eager", fullgraph=True)
 x = torch.randn(2, 4)
