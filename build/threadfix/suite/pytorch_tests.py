@@ -45,7 +45,8 @@ FILES = (
     "fx/test_lazy_graph_module.py",
 )
 # These sweep every operator: thousands of slow tests that all take one path through our code.
-_SELECTION = "not OpInfo and not ModuleInfo and not TestOperatorSignatures"
+_SWEEPS = "OpInfo", "ModuleInfo", "TestOperatorSignatures", "test_device_mode_ops"
+_SELECTION = " and ".join(f"not {name}" for name in _SWEEPS)
 
 
 def fetch_tests(release: Release, repository: str) -> Path:
