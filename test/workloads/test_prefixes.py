@@ -50,11 +50,12 @@ class PrefixTests(unittest.TestCase):
     def test_every_prefix_imports_what_it_touches_and_trains(self):
         installed = importlib.metadata.distribution("torch")
         whole = json.loads(installed.read_text("threadfix/provenance.json"))
-        fixes = whole["fixes"]
-        # A fix with no patches of its own comes with the one before it.
-        stops = [*dict.fromkeys(name.partition("/")[0] for name in whole["patches"])]
-        ends = [*map(fixes.index, stops[1:]), len(fixes)]
-        for fix, end in zip(stops, ends, strict=True):
-            options = "--venv", STOCK, "--up-to", fix
+        fixes, patches, end = whole["fixes"], [*whole["patches"]], 0
+        while end < len(fixes):
+            options = "--venv", STOCK, "--up-to", fixes[end]
             record = self.tool("run", *options, "--", STOCK, "-c", TRAINING)
-            self.assertEqual(record["fixes"], fixes[:end])
+            # A fix with no patches of its own comes with the one before it.
+            last = (SETUP.parent / "patches" / [*record["patches"]][-1]).read_text()
+            self.assertIn(f"\nFix: {fixes[end]}\n", last)
+            self.assertEqual([*record["patches"]], patches[: len(record["patches"])])
+            self.assertEqual(record["fixes"], fixes[: (end := len(record["fixes"]))])
