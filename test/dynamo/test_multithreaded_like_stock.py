@@ -2,12 +2,14 @@
 """Programs that work on stock PyTorch, and that a fix for threads could easily break."""
 
 import _thread
+import gc
 import pickle
 import random
 import sys
 import threading
 import types
 import unittest
+import weakref
 from random import getstate, seed, setstate, shuffle
 from unittest import mock
 
@@ -50,6 +52,14 @@ class CompileCountTests(ThreadTestCase):
         layer.register_forward_hook(lambda module, args, result: result + 1)
         layer.register_forward_hook(lambda m, args, result: result * 2, prepend=True)
         self.assertEqual(self.compiles(lambda x: layer(x)), 1)
+
+    def test_argument_of_a_compile_is_freed_without_a_collection(self):
+        gc.disable()
+        self.addCleanup(gc.enable)
+        argument = weakref.ref(x := torch.ones(4))
+        torch.compile(lambda x: None, backend="eager")(x)
+        del x
+        self.assertIsNone(argument())
 
     def test_attribute_that_is_filled_in_as_it_is_read(self):
         class Settings:

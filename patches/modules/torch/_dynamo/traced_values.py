@@ -22,6 +22,7 @@ it is now. That limits the cost of any misjudgment to one more compile.
 import ast
 import contextlib
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,8 @@ class TracedValues:
     """The first reads of one trace of a frame, by the names of their sources."""
 
     def __init__(self, output: Any, code: types.CodeType) -> None:
-        self.output, self.code = output, code
+        # A cycle would keep the frame's arguments until the next garbage collection.
+        self.output, self.code = weakref.proxy(output), code
         self.notes: dict[str, Note] = {}
         # How many of the notes were taken before tracing last ran the program's code.
         self._outdated = 0
