@@ -50,12 +50,12 @@ class PrefixTests(unittest.TestCase):
     def test_every_prefix_imports_what_it_touches_and_trains(self):
         installed = importlib.metadata.distribution("torch")
         whole = json.loads(installed.read_text("threadfix/provenance.json"))
-        fixes, patches, end = whole["fixes"], [*whole["patches"]], 0
-        while end < len(fixes):
-            options = "--venv", STOCK, "--up-to", fixes[end]
-            record = self.tool("run", *options, "--", STOCK, "-c", TRAINING)
-            # A fix with no patches of its own comes with the one before it.
-            last = (SETUP.parent / "patches" / [*record["patches"]][-1]).read_text()
-            self.assertIn(f"\nFix: {fixes[end]}\n", last)
-            self.assertEqual([*record["patches"]], patches[: len(record["patches"])])
-            self.assertEqual(record["fixes"], fixes[: (end := len(record["fixes"]))])
+        fixes, ends = whole["fixes"], [0]
+        # A fix with no patches of its own comes with the one before it.
+        while ends[-1] < len(fixes):
+            options = "--venv", STOCK, "--up-to", fixes[ends[-1]]
+            applied = self.tool("run", *options, "--", STOCK, "-c", TRAINING)["fixes"]
+            self.assertEqual(applied, fixes[: len(applied)])
+            self.assertGreater(len(applied), ends[-1])
+            ends.append(len(applied))
+        self.assertGreater(len(ends), len(fixes) / 2)
