@@ -8,7 +8,10 @@ import sys
 import unittest
 from pathlib import Path
 
+import pytest
+
 SETUP = Path(__file__).resolve().parents[2] / "setup.sh"
+FIXES = SETUP.with_name("patches") / "fixes.toml"
 # `./setup.sh test` keeps a stock twin beside the environment that runs the tests.
 STOCK = Path(sys.prefix).with_name("stock") / "bin" / "python"
 TRAINING = """
@@ -50,12 +53,12 @@ class PrefixTests(unittest.TestCase):
     def test_every_prefix_imports_what_it_touches_and_trains(self):
         installed = importlib.metadata.distribution("torch")
         whole = json.loads(installed.read_text("threadfix/provenance.json"))
-        fixes, ends = whole["fixes"], [0]
+        table = pytest.importorskip("tomllib").loads(FIXES.read_text())
+        included = {name for fix in table.values() for name in fix.get("includes", ())}
+        fixes = whole["fixes"]
         # A fix with no patches of its own comes with the one before it.
-        while ends[-1] < len(fixes):
-            options = "--venv", STOCK, "--up-to", fixes[ends[-1]]
+        starts = [at for at, fix in enumerate(fixes) if fix not in included]
+        for start, end in zip(starts, [*starts[1:], len(fixes)], strict=True):
+            options = "--venv", STOCK, "--up-to", fixes[start]
             applied = self.tool("run", *options, "--", STOCK, "-c", TRAINING)["fixes"]
-            self.assertEqual(applied, fixes[: len(applied)])
-            self.assertGreater(len(applied), ends[-1])
-            ends.append(len(applied))
-        self.assertGreater(len(ends), len(fixes) / 2)
+            self.assertEqual(applied, fixes[:end])
