@@ -2,8 +2,10 @@
 """Small programs that use CUDA graphs, and what tests ask about them."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 from cuda_test_utils import assert_close_on_gpus
+from thread_test_utils import ThreadTestCase
 
 import torch
 from torch._inductor import cudagraph_trees
@@ -70,3 +72,23 @@ class Training:
     def until_replay(self):
         call_until_replay(self.step)
         return self
+
+
+class ServingTestCase(ThreadTestCase):
+    def serve(self, **options):
+        """A graphed model that needs no Triton kernel. Returns a call of it."""
+        self.layer = torch.nn.Linear(64, 64, bias=False).cuda()
+        self.x = torch.ones(8, 64, device="cuda")
+        options["triton.cudagraphs"] = True
+        self.model = torch.compile(self.layer, options=options)
+        return torch.no_grad()(lambda: self.model(self.x))
+
+    def warm_up(self, request):
+        for _ in range(UNTIL_REPLAY):
+            request()
+
+    def workers(self, count):
+        pools = [ThreadPoolExecutor(1) for _ in range(count)]
+        for pool in pools:
+            self.addCleanup(pool.shutdown)
+        return [lambda fn, pool=pool: pool.submit(fn).result() for pool in pools]

@@ -11,8 +11,8 @@ from unittest import mock
 
 import stand_in_cuda
 from cuda_test_utils import needs_cuda, needs_stand_in
-from graphed_programs import graph_memory, UNTIL_REPLAY
-from thread_test_utils import in_thread, ThreadTestCase
+from graphed_programs import graph_memory, ServingTestCase, UNTIL_REPLAY
+from thread_test_utils import in_thread
 
 import torch
 from torch._dynamo.test_case import run_tests
@@ -29,26 +29,6 @@ frees_with_the_thread = unittest.skipIf(
 
 def captures():
     return stand_in_cuda.counts().captures
-
-
-class ServingTestCase(ThreadTestCase):
-    def serve(self, **options):
-        """A graphed model that needs no Triton kernel. Returns a call of it."""
-        self.layer = torch.nn.Linear(64, 64, bias=False).cuda()
-        self.x = torch.ones(8, 64, device="cuda")
-        options["triton.cudagraphs"] = True
-        self.model = torch.compile(self.layer, options=options)
-        return torch.no_grad()(lambda: self.model(self.x))
-
-    def warm_up(self, request):
-        for _ in range(UNTIL_REPLAY):
-            request()
-
-    def workers(self, count):
-        pools = [ThreadPoolExecutor(1) for _ in range(count)]
-        for pool in pools:
-            self.addCleanup(pool.shutdown)
-        return [lambda fn, pool=pool: pool.submit(fn).result() for pool in pools]
 
 
 class CudaGraphPoolTests(ServingTestCase):

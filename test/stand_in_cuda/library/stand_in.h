@@ -97,6 +97,7 @@ struct CUstream_st {
   bool blocking;
   int priority = 0;
   Capture* capture = nullptr;
+  bool destroyed = false;
 };
 
 struct CUgraph_st {

@@ -86,6 +86,12 @@ API cudaError_t cudaStreamCreate(cudaStream_t* stream) {
   return cudaStreamCreateWithPriority(stream, 0, 0);
 }
 
+API cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  Locked locked;
+  stream->destroyed = true;
+  return cudaSuccess;
+}
+
 API cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
   *priority = resolve(stream)->priority;
   return cudaSuccess;
@@ -115,6 +121,9 @@ API cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t handle,
   Locked locked;
   use_context();
   cudaStream_t stream = resolve(handle);
+  // API: cudaStreamDestroy. On a GPU, any later use of the handle is undefined.
+  if (stream->destroyed)
+    return fail(cudaErrorInvalidResourceHandle, "an event recorded on a destroyed stream");
   // API: cudaEventRecord.
   if (stream->device != event->device)
     return fail(cudaErrorInvalidResourceHandle, "an event recorded on another device's stream");

@@ -11,7 +11,9 @@ A new generation may overwrite the results of the last one, so each caller has i
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -55,6 +57,10 @@ class _Lifetime:
             slot.pool.next_trim = 0
             # A forked child and an exiting interpreter end threads too, and must not free.
             if not self.caller.is_main and threading.get_ident() == self.thread:
+                if sys.version_info < (3, 12, 4):
+                    # Freeing retakes the GIL, and on a native thread that would delete
+                    # its dying state twice (python/cpython#119585). This pins the state.
+                    ctypes.pythonapi.PyGILState_Ensure()
                 close = slot.pool.close_unless_reusable
                 call_between_captures(functools.partial(close, slot, self.caller))
 

@@ -43,6 +43,7 @@ from torch.utils._backward_threads import running_backwards
 _INDUCTOR_SHARES = torch.__version__ < "2.13"
 _FIRST_PATIENCE, _MOST_PATIENCE = 2, 8192  # In calls on the device.
 _MOST_ABANDONED = 2  # Slots that are kept only for the results of ended threads.
+_MOST_PENDING = 8  # The same, where a backward may still come. It can do without.
 _MOST_VARIANTS = 16  # Of one function, in a slot that outlives its thread.
 
 
@@ -114,11 +115,10 @@ class Pool:
             slot.try_close()
 
     def _prepare_to_grow(self) -> None:
-        abandoned = [
-            slot for slot in self.slots if slot.holder and slot.holder.has_ended
-        ]
-        abandoned = [slot for slot in abandoned if not slot.awaits_backward()]
-        for slot in abandoned[_MOST_ABANDONED:]:
+        ended = [slot for slot in self.slots if slot.holder and slot.holder.has_ended]
+        pending = [slot for slot in ended if slot.awaits_backward()]
+        abandoned = [slot for slot in ended if slot not in pending]
+        for slot in abandoned[_MOST_ABANDONED:] + pending[_MOST_PENDING:]:
             slot.try_close()
         if self.has_trimmed:
             self.patience = min(4 * self.patience, _MOST_PATIENCE)

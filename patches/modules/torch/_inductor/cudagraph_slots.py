@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch.cuda._capture_locks import wait_for_stream
+from torch.cuda._capture_locks import excluding_captures, is_external, wait_for_stream
 
 
 def references(outputs: Any) -> list[tuple[int, int, int]]:
@@ -153,7 +153,11 @@ class Slot:
     def use_current_stream(self, handle: int) -> None:
         """The last holder may still have work queued that reads the outputs."""
         if self.follows_another and self.stream_handle not in (None, handle):
-            wait_for_stream(self.pool.device, self.stream)
+            if is_external(self.stream):
+                with excluding_captures(self.pool.device):
+                    torch.cuda.synchronize(self.pool.device)
+            else:
+                wait_for_stream(self.pool.device, self.stream)
         if torch.cuda.is_initialized():
             self.stream = torch._C._cuda_getCurrentStream(self.pool.device)
         self.stream_handle, self.follows_another = handle, False

@@ -128,6 +128,11 @@ def capture_begin_lock() -> Any:
     return process_lock(__name__)
 
 
+def is_external(raw_stream: tuple[int, int, int]) -> bool:
+    """Its owner may destroy it at any time. Its id is its address, and others' are 0 or odd."""
+    return raw_stream[0] != 0 and raw_stream[0] % 2 == 0
+
+
 def wait_for_stream(device: int, raw_stream: tuple[int, int, int]) -> None:
     """
     Make the current stream wait for one that torch._C._cuda_getCurrentStream returned.
