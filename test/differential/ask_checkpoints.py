@@ -61,10 +61,23 @@ def _queue_worker():
 
 
 def _old_pool(size=8):
-    """It has a worker for each call that can be nested in another."""
-    pool, barrier = ThreadPoolExecutor(size), threading.Barrier(size)
-    list(pool.map(lambda _: barrier.wait(), range(size)))
-    return lambda *call: pool.submit(*call).result()
+    """Each depth of nested calls has a worker of its own.
+
+    Autograd orders nodes by a counter of the thread that made them. So if luck chose the
+    worker, stock would differ from itself.
+    """
+    idle = [ThreadPoolExecutor(1) for _ in range(size)]
+    for pool in idle:
+        pool.submit(int).result()
+
+    def in_old_pool(*call):
+        pool = idle.pop()
+        try:
+            return pool.submit(*call).result()
+        finally:
+            idle.append(pool)
+
+    return in_old_pool
 
 
 def _keeping(*operators):
