@@ -41,9 +41,10 @@ def manual_replay():
 
 
 def compiled_replay(compiled):
+    """The result is kept, or another thread could take the recording meanwhile."""
     x = ones()
-    call_until_replay(compiled, x)
-    return lambda: compiled(x)
+    result = call_until_replay(compiled, x)
+    return lambda kept=result: compiled(x)
 
 
 @contextlib.contextmanager
@@ -82,7 +83,9 @@ class CudaReplayRandomTests(ThreadTestCase):
             gate.open()
             lock.waiting.open()
             first.result(), second.result()
-        one, other = (draw[:3] for draw in stand_in_cuda.draws()[earlier:])
+        draws = stand_in_cuda.draws()[earlier:]
+        self.assertTrue(all(draw.replayed for draw in draws), "not replayed")
+        one, other = (draw[:3] for draw in draws)
         self.assertTrue(one != other, f"drew the same numbers at launch {held_launch}")
         return gate.reached
 
