@@ -2,6 +2,7 @@
 """What a request's thread leaves behind does no harm to later requests."""
 
 import ctypes
+import unittest
 from unittest import mock
 
 import stand_in_cuda
@@ -91,6 +92,10 @@ class CudaGraphLeftoverTests(ServingTestCase):
             self.serve_on_external_streams(request)
         wait.assert_any_call(0)
 
+    @unittest.skipIf(
+        torch.__version__ >= "2.14" and torch.__version__ < "2.16",
+        "stock too uses the stream again, when it frees the graph",
+    )
     @needs_stand_in
     def test_replay_that_draws_may_destroy_its_stream(self):
         self.serve_on_external_streams(captured(lambda: torch.rand(4, device="cuda")))
