@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import logging
 import os
 import pathlib
 import signal
@@ -248,6 +249,14 @@ class CompileWaitTests(ThreadTestCase):
         with self.assertLogs(log, "DEBUG") as logged:
             self.wait_behind_a_compile()
         self.assertRegex(logged.output[0], r"waiter waited [\d.]+ s for holder")
+
+    def test_later_waits_fetch_no_logger(self):
+        """Ctrl-C in getLogger can keep logging's lock, and so hang every thread."""
+        self.wait_behind_a_compile()
+        torch._dynamo.reset()
+        with mock.patch("logging.getLogger", wraps=logging.getLogger) as fetch:
+            self.wait_behind_a_compile()
+        self.assertNotIn(mock.call("torch._dynamo.__compile_waits"), fetch.mock_calls)
 
     def test_wait_is_a_range_in_the_profiler(self):
         def profiled():

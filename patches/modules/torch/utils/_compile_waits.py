@@ -7,6 +7,7 @@ counts them, and the profiler shows each as a range.
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib
 import sys
@@ -83,8 +84,14 @@ def wait_for(lock: Any) -> bool:
         waiters.pop(threading.get_ident(), None)
 
 
+@functools.cache
+def _logger() -> Any:
+    """Not at each wait: Ctrl-C inside getLogger can leave logging's lock held for good."""
+    return torch._logging.getArtifactLogger("torch._dynamo", "compile_waits")
+
+
 def _wait_and_report(lock: Any) -> bool:
-    log = torch._logging.getArtifactLogger("torch._dynamo", "compile_waits")
+    log = _logger()
     waiter, first = _name(threading.get_ident()), _name(holders.get(lock))
     # FX takes the lock without Dynamo, and an import here could wait for the holder's.
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
