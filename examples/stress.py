@@ -112,6 +112,12 @@ def interrupt_a_waiting_call(tally: Tally, x: Tensor) -> None:
         tally.compare(pool.submit(interrupted, x).result(), x + 1)
 
 
+def count_extra_graphs(tally: Tally, what: str, graphs: int, allowed: int) -> None:
+    if graphs > allowed:
+        print(f"{graphs} graphs for {what}, where {allowed} are enough", file=sys.stderr)
+        tally.add("extra_graphs", graphs - allowed)
+
+
 class ChangingState:
     """What some threads change while others compile or call the functions that read it."""
 
@@ -145,8 +151,8 @@ class ChangingState:
 
     def count_faults(self, resets: int) -> None:
         # One graph for each scale, and one more if the change fell within a compile.
-        for own, graphs in ((self.lookups, 1), (self.scalings, 3)):
-            self.tally.add("extra_graphs", max(0, own.counts["graphs"] - graphs * (1 + resets)))
+        for what, own, graphs in (("lookup", self.lookups, 1), ("scaled", self.scalings, 3)):
+            count_extra_graphs(self.tally, what, own.counts["graphs"], graphs * (1 + resets))
             self.tally.add("uncompiled_calls", own.counts["uncompiled_calls"])
 
 
@@ -326,9 +332,10 @@ def main() -> None:
         resets = tally.counts["strict_exports"] - exports
         current.state.count_faults(resets)
         # Three shapes, each with one graph for inference, one for training and two for the break.
-        # The checkpoint has one shape.
-        allowed = 13 * (1 + resets)
-        tally.add("extra_graphs", max(0, tally.counts["graphs"] - graphs - allowed))
+        # The checkpoint has one shape. A call that is at the break during a reset goes on in the
+        # code from before it, which then needs its own graph for that shape.
+        allowed = 13 + (13 + 3) * resets
+        count_extra_graphs(tally, "the shared functions", tally.counts["graphs"] - graphs, allowed)
         tally.add("mismatches", shared_state() != before)
         tally.add("rounds")
     faulthandler.cancel_dump_traceback_later()
