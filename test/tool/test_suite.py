@@ -22,6 +22,7 @@ from threadfix.suite.checks import Check
 from threadfix.suite.library_tests import Library
 from threadfix.suite.lookahead import one_ahead
 from threadfix.suite.passes import Record
+from threadfix.suite.pytest_run import isolated_from, start_pytest
 from threadfix.system import project
 from threadfix.system.files import sha256
 from threadfix.wheels.request import resolve, running_python
@@ -285,6 +286,16 @@ def test_idle_thread(): assert flag == "shared" or threading.active_count() == 1
     both = tool.refuses(*options, saying="test_idle_thread passes on stock only beside an idle")
     assert both.err.count("passes on stock only") == 1
     assert ran.read_text() == "shared fails\nshared slow\n"  # Once, and never on patched.
+
+
+def test_run_of_pytest_takes_its_temporary_files_with_it(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "def test_it(tmp_path):\n    with open('used', 'w') as file: file.write(str(tmp_path))\n"
+    )
+    arguments = [*isolated_from(tmp_path), "test_it.py"]
+    with start_pytest(Path(sys.executable), arguments, cwd=tmp_path, timeout=60) as wait:
+        assert wait().outcomes == {"test_it.py::test_it": "passed"}
+    assert not Path((tmp_path / "used").read_text()).exists()
 
 
 def test_library_from_its_sdist(tool, pythons, index, tmp_path, monkeypatch):

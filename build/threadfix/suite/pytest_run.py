@@ -78,6 +78,8 @@ def start_pytest(
         command: list[str | Path] = [
             *(python, "-m", "pytest", "-q", "--tb=native"),
             *("-p", "no:cacheprovider", "-p", "threadfix_outcomes", f"--choice={choice}"),
+            # In the shared folder, pytest would spend its time for exiting on other runs' files.
+            f"--basetemp={Path(scratch, 'tmp')}",
             # Around the test alone, the timer starts in the process that a test is forked into.
             *(f"--timeout={timeout}", "-o", "timeout_func_only=true"),
             *arguments,
