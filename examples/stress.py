@@ -187,8 +187,9 @@ class Round:
         self.tally.compare(self.shared(x), formula(self.shared, x))
         self.tally.add_mask(nn.functional.dropout(x.new_ones(256)))
         self.tally.add_mask(torch.tensor([random.getrandbits(1) for _ in range(256)]))
-        leaked = torch.compiler.is_compiling() or torch._dynamo.config.verbose
-        self.tally.add("mismatches", leaked or type(math.pow(2, 3)) is not float)
+        self.tally.add("mismatches", torch.compiler.is_compiling())
+        self.tally.add("mismatches", torch._dynamo.config.verbose)
+        self.tally.add("mismatches", type(math.pow(2, 3)) is not float)
 
     def check_gradient(self, dropped: Callable[[Tensor], Tensor]) -> None:
         ones = torch.ones(256, device=self.device, requires_grad=True)

@@ -48,6 +48,9 @@ class Tally:
     def add(self, name: str, amount: int = 1) -> None:
         with self._lock:
             self.counts[name] += amount
+            if name == "mismatches" and amount and self.counts[name] <= 3:
+                print("A mismatch at", file=sys.stderr)
+                traceback.print_stack(sys._getframe(1), limit=3)
 
     def add_mask(self, dropped: torch.Tensor) -> None:
         """Record a dropout mask that is too long to come up twice by chance."""
