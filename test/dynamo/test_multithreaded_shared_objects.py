@@ -24,6 +24,7 @@ import torch
 from torch._dynamo import compiled_autograd
 from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.test_case import run_tests
 from torch._dynamo.variables import ConstantVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -145,6 +146,45 @@ class TracedValueTests(ThreadTestCase):
         self.check(
             lambda x: x * h.table.shape[0], lambda: setattr(h, "table", torch.ones(3))
         )
+
+    def test_dicts_tensor_of_another_shape(self):
+        tables = {"rotary": torch.ones(2)}
+        self.check(
+            lambda x: x * tables["rotary"].shape[0],
+            lambda: tables.update(rotary=torch.ones(3)),
+        )
+
+    def test_dicts_tensor_that_grows_during_each_attempt_of_a_compile(self):
+        tables, x = {"rotary": torch.ones(2)}, torch.ones(1)
+
+        def grow(gm, example_inputs):
+            longer = torch.ones(min(len(tables["rotary"]) + 1, 6))
+            in_thread(lambda: tables.update(rotary=longer))
+            return gm.forward
+
+        compiled = torch.compile(
+            lambda x: x * tables["rotary"].shape[0], backend=grow, dynamic=False
+        )
+        # Where PyTorch's own check sees the last change, it refuses this call.
+        with contextlib.suppress(AssertionError):
+            compiled(x)
+        self.assertEqual(compiled(x), x * 6, msg=STALE)
+
+    def test_change_between_a_guards_read_and_its_place_in_the_tree(self):
+        model, x = torch.nn.Module(), torch.ones(1)
+        model.factor, model.helper = 2, Holder()
+        find_place = GuardBuilder.get_guard_manager
+
+        def change_first(builder, guard):
+            if guard.name.endswith(".factor") and model.factor == 2:
+                in_thread(lambda: setattr(model, "factor", 3))
+            return find_place(builder, guard)
+
+        compiled = torch.compile(lambda x: x * model.factor, backend="eager")
+        with mock.patch.object(GuardBuilder, "get_guard_manager", change_first):
+            compiled(x)
+        self.assertEqual(model.factor, 3)
+        self.assertEqual(compiled(x), x * 3, msg=STALE)
 
     def test_parameter_set_to_none(self):
         layer = torch.nn.Linear(4, 4)

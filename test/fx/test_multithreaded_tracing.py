@@ -1,5 +1,6 @@
 # Owner(s): ["module: fx"]
 
+import gc
 import math
 import unittest
 from unittest import mock
@@ -299,6 +300,18 @@ class LiveGlobalsTests(ThreadTestCase):
         with mock.patch.object(tracing, "callable", add_one, create=True):
             traced = torch.fx.symbolic_trace(eval("lambda x: x + 1", scope))
         self.assertEqual((traced(1), scope["added"]), (2, 1))
+
+    def test_global_is_added_in_each_garbage_collection(self):
+        # Before Python 3.12 one can start inside list(scope.items()), and run any code.
+        scope = {f"name{number}": number for number in range(10_000)}
+
+        def add_one(phase, info):
+            scope[f"name{len(scope)}"] = None
+
+        gc.callbacks.append(add_one)
+        self.addCleanup(gc.callbacks.remove, add_one)
+        traced = torch.fx.symbolic_trace(eval("lambda x: x + 1", scope))
+        self.assertEqual(traced(1), 2)
 
 
 class CurrentTracerTests(ThreadTestCase):

@@ -110,6 +110,7 @@ class TracedValueCheck:
         self.traced: Any = output.traced_values if is_traced else None
         self.checked: list[tuple[str, Note, str, str]] = []
         self.saw_change = False
+        self._dealt_with: set[str] = set()
         if self.traced:
             self.traced.begin_guards()
 
@@ -144,6 +145,7 @@ class TracedValueCheck:
         create: Callable[[], None],
         can_pin: bool = True,
     ) -> None:
+        self._dealt_with.add(name)
         note, value = self.traced.notes[name], self.traced.read(name)
         # Some sources make a new object each time that they are read.
         is_steady = not Note(value).differs(self.traced.read(name), kind, member)
@@ -160,32 +162,45 @@ class TracedValueCheck:
         if is_saved or not is_pinned:
             create()
         if not is_saved:
-            names = torch._dynamo.guards._get_closure_vars()
-            builder.add_python_lambda_leaf_guard_to_root(
-                [f"not ___differs({name}, {kind!r})" if is_pinned else "False"],
-                [f"False  # {name} changed while it was being compiled"],
-                closure_vars={**names, "___differs": note.differs},
-                is_epilogue=False,
-            )
+            _guard_change(builder, name, note, kind, is_pinned)
 
-    def accepts(self, check: Callable[[Any], bool], builder: Any) -> bool:
+    def accepts(self, guards: Any, builder: Any) -> bool:
         """Whether the new guards pass, or fail because a value has since changed."""
         # A value that is switched back and forth may be caught at either end.
         for _ in range(10 if self.checked else 1):
-            if check(builder.scope["L"]):
+            # check() skips the constants and tensors of a dict that is as it was when
+            # their guards were built. They may have been assigned just before that.
+            passes = guards.check(builder.scope["L"])
+            if passes and guards.check_verbose(builder.scope["L"]).result:
                 return True
             for name, note, kind, member in self.checked:
                 try:
                     value = self.traced.read(name)
                 except Exception:
                     value = None
-                self.saw_change |= note.differs(value, kind, member)
-                if not (note.is_constant or note.can_stand_in(value)):
+                differs = note.differs(value, kind, member)
+                self.saw_change |= differs
+                may_not_run = not (note.is_constant or note.can_stand_in(value))
+                if may_not_run:
                     compile_again(f"{name} changed")
-            if self.saw_change:
+                if (differs or may_not_run) and name not in self._dealt_with:
+                    self._dealt_with.add(name)
+                    _guard_change(builder, name, note, kind, note.is_constant)
+            if passes or self.saw_change:
                 return True
         compile_again("its guards failed as soon as they were built")
         return False
+
+
+def _guard_change(builder: Any, name: str, note: Note, kind: str, pin: bool) -> None:
+    """Add a guard that passes for the noted value if that is pinned, and else never."""
+    names = torch._dynamo.guards._get_closure_vars()
+    builder.add_python_lambda_leaf_guard_to_root(
+        [f"not ___differs({name}, {kind!r})" if pin else "False"],
+        [f"False  # {name} changed while it was being compiled"],
+        closure_vars={**names, "___differs": note.differs},
+        is_epilogue=False,
+    )
 
 
 def _kind(guard: Any) -> str:

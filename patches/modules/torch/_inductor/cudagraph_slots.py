@@ -95,7 +95,8 @@ class Slot:
 
     def shapes(self) -> dict[int, frozenset[object]]:
         """The dynamic sizes that each function has run with here, by its hash."""
-        return {hash(key): frozenset(ran) for key, ran in [*self.recordings.items()]}
+        recordings = self.recordings.copy()
+        return {hash(key): frozenset(ran) for key, ran in recordings.items()}
 
     def most_roots(self) -> int:
         """A function records again, for one shape, for each model that it is given."""

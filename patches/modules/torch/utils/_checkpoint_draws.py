@@ -177,7 +177,7 @@ class Recomputation(_Checkpointed):
         # Outside of a backward pass no gradient depends on it, so nobody need repeat.
         if forward.outside and torch._C._current_graph_task_id() != -1:
             self._outside = {
-                draw: [*notes] for draw, notes in [*forward.outside.items()]
+                draw: [*notes] for draw, notes in forward.outside.copy().items()
             }
             self._ended = threading.Event()
             self._ident = threading.get_ident()
