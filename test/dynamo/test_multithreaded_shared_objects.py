@@ -154,6 +154,28 @@ class TracedValueTests(ThreadTestCase):
             lambda: tables.update(rotary=torch.ones(3)),
         )
 
+    def test_dicts_tensor_is_replaced_until_its_address_could_come_again(self):
+        tables = {"rotary": torch.ones(2)}
+        first = id(tables["rotary"])
+
+        def replace():
+            for _ in range(100):
+                if id(tables["rotary"]) != first or len(tables["rotary"]) == 2:
+                    tables["rotary"] = torch.ones(3)
+
+        self.check(lambda x: x * tables["rotary"].shape[0], replace)
+
+    @unittest.skipIf(torch.__version__ >= "2.12", "stock may refuse such a backend")
+    def test_backend_that_repacks_a_dicts_tensor_runs_once(self):
+        weights, x = {"w": torch.ones(2, 3)}, torch.ones(2)
+
+        def repack(gm, example_inputs):
+            weights["w"].data = (weights["w"] / 2).t().contiguous().t()
+            return lambda *args: [2 * y for y in gm(*args)]
+
+        compiled = torch.compile(lambda x: x @ weights["w"], backend=repack)
+        self.assertEqual(compiled(x), torch.full((3,), 2.0))
+
     def test_dicts_tensor_that_grows_during_each_attempt_of_a_compile(self):
         tables, x = {"rotary": torch.ones(2)}, torch.ones(1)
 

@@ -178,6 +178,8 @@ class TracedValueCheck:
                     value = self.traced.read(name)
                 except Exception:
                     value = None
+                if passes and id(value) == note.identity:
+                    continue  # Not assigned. A backend may have repacked it in place.
                 differs = note.differs(value, kind, member)
                 self.saw_change |= differs
                 may_not_run = not (note.is_constant or note.can_stand_in(value))
