@@ -41,6 +41,10 @@ def _unchanged(test: Any) -> Any:
     return test
 
 
+def _has_tf32() -> bool:
+    return bool(torch.cuda.is_available() and torch.cuda.is_tf32_supported())
+
+
 def _for_operator_sweeps(*args: Any, **kwargs: Any) -> Any:
     return _unchanged  # They are never selected, so their marks do not matter.
 
@@ -53,6 +57,10 @@ _REMOVED: dict[tuple[str, str], Callable[[], object]] = {
     ("torch._dynamo.testing", "requiresPy310"): lambda: _unchanged,
     (f"{_TESTING}.common_utils", "disable_translation_validation_if_dynamic_shapes"): (
         lambda: _unchanged
+    ),
+    (f"{_TESTING}.common_cuda", "tf32_is_not_fp32"): lambda: _has_tf32,
+    (f"{_TESTING}.common_mkldnn", "bf32_on_and_off"): (
+        lambda: sys.modules[f"{_TESTING}.common_mkldnn"].reduced_f32_on_and_off
     ),
     (f"{_TESTING}.inductor_utils", "HAS_CUDA"): lambda: torch.cuda.is_available(),
     (f"{_TESTING}.triton_utils", "HAS_CUDA"): lambda: torch.cuda.is_available(),
